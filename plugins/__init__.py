@@ -1,0 +1,1 @@
+"""The built-in methods. They use the same entry points as any other package."""

@@ -1,0 +1,1 @@
+"""Detectors: one file a method, with shared inversion and probing code beside them."""

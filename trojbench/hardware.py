@@ -1,0 +1,87 @@
+"""Choices that depend on the processor: precision and CUDA graphs."""
+
+import os
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+SMALL_MODEL_WEIGHTS = 150_000
+WARM_UP_STEPS = 3
+
+
+def is_small(model: nn.Module) -> bool:
+    """Small models gain nothing from bf16 or a second thread."""
+    return sum(parameter.numel() for parameter in model.parameters()) < SMALL_MODEL_WEIGHTS
+
+
+def prefers_bf16(model: nn.Module, device: torch.device) -> bool:
+    if is_small(model):
+        return False
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def graphs_enabled(device: torch.device) -> bool:
+    return device.type == "cuda" and os.environ.get("TROJBENCH_CUDA_GRAPHS") != "0"
+
+
+class Replay:
+    """Calls `step`; on a GPU, after a few plain calls, replays it as a CUDA graph.
+
+    Replays repeat the step's GPU work only. So the step must keep all its state in device tensors that it
+    updates in place, and draw random numbers from `rng` alone. A step that waits for the GPU stays plain.
+    """
+
+    def __init__(self, step: Callable[[], None], device: torch.device, rng: torch.Generator | None = None) -> None:
+        self.step = step
+        self.rng = rng
+        self.capturable = graphs_enabled(device)
+        self.stream = torch.cuda.Stream(device) if self.capturable else None
+        self.graph: torch.cuda.CUDAGraph | None = None
+        self.calls = 0
+
+    def __call__(self) -> None:
+        if self.graph is not None:
+            self.graph.replay()
+        elif self.stream is None or not self.capturable:
+            self.step()
+        else:
+            self._prepare(self.stream)
+
+    def _prepare(self, side_stream: torch.cuda.Stream) -> None:
+        self.calls += 1
+        side_stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side_stream):
+            if self.calls < WARM_UP_STEPS:
+                self.step()
+            elif self.calls == WARM_UP_STEPS:
+                self.capturable = not self._step_synchronises()
+            else:
+                self._capture().replay()
+        torch.cuda.current_stream().wait_stream(side_stream)
+
+    def _step_synchronises(self) -> bool:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                self.step()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        return any("called a synchronizing" in str(warning.message) for warning in caught)
+
+    def _capture(self) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        if self.rng is not None:
+            graph.register_generator_state(self.rng)
+        # Not `torch.cuda.graph`: it waits for every stream and empties the allocator's cache at each capture.
+        graph.capture_begin()
+        try:
+            self.step()
+        finally:
+            graph.capture_end()
+        self.graph = graph
+        return graph

@@ -1,0 +1,1 @@
+"""Lightning modules for standard and PGD training."""
