@@ -1,7 +1,13 @@
 """Errors that are the user's to fix."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+Model = TypeVar("Model", bound="BaseModel")
 
 
 class InputError(ValueError):
@@ -20,6 +26,25 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
     choices = sorted(known)
     nearest = get_close_matches(name.lower(), choices, n=3, cutoff=0.5)
     hints = [f"Did you mean {' or '.join(nearest)}?"] if nearest else []
-    if len(choices) <= 40:
+    if 0 < len(choices) <= 40:
         hints.append(f"Choose from: {', '.join(choices)}.")
     return InputError(" ".join([f"Unknown {kind} {name!r}.", *hints]))
+
+
+def validated(model: type[Model], values: Mapping[str, Any], prefix: str = "") -> Model:
+    """Build `model`, or name the first value that is wrong."""
+    from pydantic import ValidationError
+
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = prefix + ".".join(str(part) for part in problem["loc"] if not isinstance(part, int))
+        if problem["type"] == "extra_forbidden":
+            raise unknown_name("setting", name, (prefix + field for field in model.model_fields)) from None
+        reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
+        if problem["type"] == "missing":
+            raise InputError(f"The setting {name} is required.") from None
+        if not problem["loc"]:
+            raise InputError(f"Invalid {prefix.rstrip('.') or 'settings'}: {reason}.") from None
+        raise InputError(f"Invalid {name} = {str(problem['input'])[:80]}: {reason}.") from None

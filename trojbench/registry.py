@@ -1,0 +1,123 @@
+"""Finding plugins by name. Nothing is imported until it is chosen."""
+
+import hashlib
+import inspect
+import sys
+from collections.abc import Mapping
+from functools import cache
+from importlib import import_module, util
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from trojbench.errors import InputError, unknown_name, validated
+
+KINDS = {"attacks": "Attack", "defenses": "Defense", "datasets": "Dataset"}
+
+
+@cache
+def _claims(kind: str) -> dict[str, list[EntryPoint]]:
+    claims: dict[str, list[EntryPoint]] = {}
+    for entry in entry_points(group=f"trojbench.{kind}"):
+        claims.setdefault(entry.name.lower(), []).append(entry)
+    return claims
+
+
+def _package(entry: EntryPoint) -> str:
+    return entry.dist.name if entry.dist else entry.module
+
+
+def names(kind: str) -> list[str]:
+    return sorted(_claims(kind))
+
+
+def is_reference(name: str) -> bool:
+    """Whether `name` is `module:attribute` or `file.py:attribute`, and not a registered name."""
+    return ":" in name and name.rpartition(":")[2].isidentifier()
+
+
+def label(name: str) -> str:
+    """What tables and `--set` call a method: its registered name, or its class name if it is unpackaged."""
+    return name.rpartition(":")[2] if is_reference(name) else name.lower()
+
+
+def load(kind: str, name: str) -> Any:
+    """The plugin's class."""
+    found = import_object(name) if is_reference(name) else _load_registered(kind, name)
+    if kind in KINDS:
+        base = getattr(import_module("trojbench"), KINDS[kind])
+        if not (isinstance(found, type) and issubclass(found, base)):
+            raise InputError(f"{name} is not a subclass of trojbench.{KINDS[kind]}.")
+        if inspect.isabstract(found):
+            raise InputError(f"{name} does not define {', '.join(sorted(found.__abstractmethods__))}.")
+    return found
+
+
+def _load_registered(kind: str, name: str) -> Any:
+    singular = "analysis" if kind == "analyses" else kind.removesuffix("s")
+    entries = _claims(kind).get(name.lower())
+    if not entries:
+        raise unknown_name(singular, name, names(kind))
+    if len(entries) > 1:
+        rivals = " and ".join(f"{_package(entry)} ({entry.value})" for entry in entries)
+        raise InputError(f"The {singular} {name!r} is claimed by both {rivals}. Choose one as module:Class.")
+    try:
+        return entries[0].load()
+    except Exception as error:
+        package = _package(entries[0])
+        raise InputError(f"The {singular} {name!r} of the package {package} fails to import: {error!r}") from error
+
+
+def create(kind: str, name: str, params: Mapping[str, Any] | None = None) -> Any:
+    """The plugin with these parameters."""
+    return validated(load(kind, name), params or {}, prefix=f"{label(name)}.")
+
+
+def import_object(reference: str) -> Any:
+    """What `module:attribute` or `file.py:attribute` names. This runs code, so only the user may supply it."""
+    source, _, attribute = reference.rpartition(":")
+    module = _import(source)
+    if not hasattr(module, attribute):
+        raise unknown_name(f"name in {source}:", attribute, (name for name in vars(module) if name[0] != "_"))
+    return getattr(module, attribute)
+
+
+def _import(source: str) -> ModuleType:
+    path = Path(source).expanduser().resolve()
+    if source.endswith(".py") and not path.is_file():
+        raise InputError(f"The file {source} does not exist.")
+    try:
+        return _import_file(path, _digest(path)) if source.endswith(".py") else import_module(source)
+    except Exception as error:
+        raise InputError(f"{source} fails to import: {error!r}") from error
+
+
+@cache
+def _import_file(path: Path, digest: str) -> ModuleType:
+    spec = util.spec_from_file_location(f"{path.stem}_{digest}", path)
+    assert spec
+    module = sys.modules[spec.name] = util.module_from_spec(spec)
+    # Appended, so that the file finds its neighbours but cannot shadow an installed package.
+    sys.path.append(str(path.parent))
+    # Compiled afresh: cached bytecode misses an edit of the same length within the same second.
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    return module
+
+
+def _digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+
+
+def source_digest(reference: str) -> str | None:
+    """Identifies unpackaged code, which has no release to tell when it changed. None for a registered name."""
+    if not is_reference(reference):
+        return None
+    file = getattr(_import(reference.rpartition(":")[0]), "__file__", None)
+    return _digest(Path(file)) if file else None
+
+
+def portable(name: str) -> str:
+    """`name` in a form that means the same from any working folder."""
+    source, _, attribute = name.rpartition(":")
+    return f"{Path(source).expanduser().resolve()}:{attribute}" if source.endswith(".py") else name
