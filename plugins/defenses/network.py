@@ -1,0 +1,128 @@
+"""A faster copy of a suspect's model, for detectors that need thousands of passes."""
+
+import copy
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.fusion import fuse_conv_bn_weights
+
+from trojbench import Defense, Suspect, UnsupportedError, hardware
+from trojbench_plugins.layers import weighted_layers
+
+ACTIVATIONS_AT_ONCE = {"cpu": 20_000_000, "cuda": 400_000_000}
+
+
+class Network:
+    """Folds BatchNorm, and uses channels-last and bf16, as far as each leaves the logits as they were."""
+
+    def __init__(self, suspect: Suspect) -> None:
+        self.model = suspect.model
+        self.bf16 = False
+        self.layout = torch.contiguous_format
+        sample = suspect.images[:: max(1, len(suspect.images) // 4)][:4]
+        calls = _trace(self.model, sample[:1])
+        self.multiplications = sum(_multiplications(module, output) for module, _, output in calls)
+        """The cost of one image's forward pass."""
+        activations = sample[0].numel() * 8 + sum(output.numel() for _, _, output in calls)
+        self.capacity = max(1, ACTIVATIONS_AT_ONCE.get(suspect.device.type, 20_000_000) // activations)
+        """How many images a gradient pass may hold."""
+
+        expected = self.logits(sample)
+        self._try(lambda: _fold_batch_norm(self.model, sample[:1]), sample, expected, 1e-2)
+        self._try(self._to_channels_last, sample, expected, 1e-2)
+        if hardware.prefers_bf16(suspect.model, suspect.device):
+            self._try(self._to_bf16, sample, expected, 0.1)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        """Logits for images with any number of leading dimensions."""
+        flat = images.flatten(0, -4).contiguous(memory_format=self.layout)
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bf16, cache_enabled=False):
+            logits = self.model(flat)
+        return logits.float().unflatten(0, images.shape[:-3])
+
+    @torch.no_grad()
+    def logits(self, images: Tensor) -> Tensor:
+        """Like a call, but without gradients and in bounded memory."""
+        chunks = images.flatten(0, -4).split(self.capacity)
+        return torch.cat([self(chunk) for chunk in chunks]).unflatten(0, images.shape[:-3])
+
+    def _try(self, change: Callable[[], None], sample: Tensor, expected: Tensor, tolerance: float) -> None:
+        before = self.model, self.bf16, self.layout
+        try:
+            self.model = copy.deepcopy(self.model)
+            change()
+            with torch.enable_grad():
+                images = sample.clone().requires_grad_()
+                logits = self(images)
+                torch.autograd.grad(logits.sum(), images)
+            if (logits - expected).abs().max() <= tolerance * expected.std():
+                return
+        except Exception:  # Foreign code may refuse a copy, a layout or a type in any way.
+            pass
+        self.model, self.bf16, self.layout = before
+
+    def _to_channels_last(self) -> None:
+        self.layout = torch.channels_last
+        for layer in weighted_layers(self.model):
+            if isinstance(layer, nn.Conv2d):
+                layer.weight.data = layer.weight.data.contiguous(memory_format=self.layout)
+
+    def _to_bf16(self) -> None:
+        self.bf16 = True
+        for layer in weighted_layers(self.model):
+            layer.bfloat16()
+
+
+class GradientDefense(Defense):
+    """A detector that differentiates the logits with respect to the image."""
+
+    def check(self, suspect: Suspect) -> None:
+        images = suspect.images[:2].clone().requires_grad_()
+        try:
+            with torch.enable_grad():
+                torch.autograd.grad(suspect.model(images).sum(), images)
+        except RuntimeError as error:
+            raise UnsupportedError(f"the model gives no gradient for its input ({error})") from error
+
+
+def _trace(model: nn.Module, image: Tensor) -> list[tuple[nn.Module, Any, Tensor]]:
+    """Each call of a module with no children: the module, its first input and its output."""
+    calls = []
+
+    def record(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        if inputs and isinstance(output, Tensor):
+            calls.append((module, inputs[0], output))
+
+    with ExitStack() as hooks, torch.no_grad():
+        for module in model.modules():
+            if not any(module.children()):
+                hooks.enter_context(module.register_forward_hook(record))
+        model(image)
+    return calls
+
+
+def _multiplications(module: nn.Module, output: Tensor) -> int:
+    return output.numel() * module.weight[0].numel() if isinstance(module, nn.Conv2d | nn.Linear) else 0
+
+
+def _fold_batch_norm(model: nn.Module, image: Tensor) -> None:
+    # Pairs are found by watching tensors flow, since many models cannot be traced symbolically.
+    calls = _trace(model, image)
+    makers = {id(output): module for module, _, output in calls if type(module) is nn.Conv2d}
+    folded = set()
+    for norm, source, _ in calls:
+        conv = makers.get(id(source))
+        if conv is None or type(norm) is not nn.BatchNorm2d or norm.running_mean is None or norm.running_var is None:
+            continue
+        conv.weight, conv.bias = fuse_conv_bn_weights(
+            conv.weight, conv.bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+        )
+        folded.add(norm)
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if child in folded:
+                setattr(parent, name, nn.Identity())
+    model.requires_grad_(False)

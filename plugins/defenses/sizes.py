@@ -1,0 +1,48 @@
+"""From the smallest trigger of each class or pair to evidence."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from trojbench import Evidence, Suspect
+from trojbench_plugins.defenses.families import Family, Trigger
+from trojbench_plugins.defenses.inversion import ANY_SOURCE, Goals, Smallest
+
+SIZE_FLOOR = 0.1
+"""In pixels. A trigger of no size works when the model gives the target anyway; its logarithm must stay finite."""
+
+
+def size_evidence(suspect: Suspect, family: Family, goals: Goals, found: Iterable[Smallest], full: float) -> Evidence:
+    """Suspect the goal with the smallest trigger. `found` covers the goals in order, and may stop early.
+
+    A goal for which nothing worked gets the size `full`, that of replacing the whole image.
+    """
+    pieces: list[Tensor] = []
+    least, trigger = torch.inf, None
+    for chunk in found:
+        pieces.append(chunk.sizes)
+        if chunk.sizes.min() < least:
+            least, trigger = float(chunk.sizes.min()), Trigger(family, chunk.values[chunk.sizes.argmin()])
+    unfinished = suspect.out_of_time()
+    if trigger is None:
+        return Evidence(inconclusive="no trigger reached the required success rate", unfinished=unfinished)
+
+    sizes = torch.cat(pieces).clamp(SIZE_FLOOR, full)
+    goals = goals[: len(sizes)]
+    class_sizes = sizes.new_full((suspect.classes,), full).scatter_reduce(0, goals.targets, sizes, "amin")
+    source, target = int(goals.sources[sizes.argmin()]), int(goals.targets[sizes.argmin()])
+    pair_scores = None
+    if source != ANY_SOURCE:
+        pair_scores = sizes.new_full((suspect.classes, suspect.classes), torch.nan)
+        pair_scores[goals.sources, goals.targets] = -sizes.log()
+    return Evidence(
+        class_scores=-class_sizes.log(),
+        class_statistics=class_sizes,
+        pair_scores=pair_scores,
+        score=float(sizes.log().quantile(0.5) - sizes.log().min()),
+        target=target,
+        source=None if source == ANY_SOURCE else source,
+        trigger=trigger,
+        unfinished=unfinished,
+    )
