@@ -1,0 +1,101 @@
+"""Decodes picture files of any size and colour mode to one shape."""
+
+import math
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from trojbench.errors import InputError
+
+Shape = tuple[int, int, int]
+
+SUFFIXES = frozenset(
+    {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
+    | {".ppm", ".pgm", ".pbm", ".pnm"}
+)
+# Not every format of Pillow's: some of them start other programs.
+FORMATS = ("PNG", "JPEG", "PPM", "BMP", "GIF", "TIFF", "WEBP", "AVIF")
+THREADED_PIXELS = 64 * 64
+SURVEYED_FILES = 256
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """Picture files as a uint8 N x C x H x W array that is decoded slice by slice."""
+
+    files: Sequence[Path]
+    shape: Shape
+    crop: float | None = 1.0
+    """The share of the largest central window that is kept. None stretches the whole picture instead."""
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        files = self.files[rows]
+        images = np.empty((len(files), *self.shape), np.uint8)
+
+        def decode(index: int) -> None:
+            images[index] = self._fit(open_picture(files[index], self.shape))
+
+        # Threads only pay where Pillow, which releases the interpreter's lock, has real work to do.
+        if math.prod(self.shape[1:]) > THREADED_PIXELS:
+            with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+                list(pool.map(decode, range(len(files))))
+        else:
+            for index in range(len(files)):
+                decode(index)
+        return images
+
+    def _fit(self, picture: Image.Image) -> np.ndarray:
+        channels, height, width = self.shape
+        picture = picture.convert("L" if channels == 1 else "RGB")
+        if picture.size != (width, height):
+            if self.crop is None:
+                picture = picture.resize((width, height), Image.Resampling.BILINEAR)
+            else:
+                picture = ImageOps.fit(picture, (width, height), Image.Resampling.BICUBIC, bleed=(1 - self.crop) / 2)
+        return np.atleast_3d(np.asarray(picture)).transpose(2, 0, 1)
+
+
+def open_picture(file: Path, wanted: Shape | None = None) -> Image.Image:
+    """Decode to upright 8-bit grey or RGB. A JPEG far larger than `wanted` is decoded at a fraction of its size."""
+    try:
+        with Image.open(file, formats=FORMATS) as opened:
+            if wanted is not None:
+                opened.draft(None, (2 * max(wanted[1:]),) * 2)
+            opened.load()
+            ImageOps.exif_transpose(opened, in_place=True)
+            return _eight_bits(opened)
+    except Exception as error:  # Pillow's decoders raise many types.
+        raise InputError(f"Cannot read the image {file}: {error}") from None
+
+
+def _eight_bits(picture: Image.Image) -> Image.Image:
+    if picture.mode in ("L", "RGB"):
+        return picture
+    if picture.mode.startswith("I") or picture.mode == "F":
+        white = 1 if picture.mode == "F" else 65535
+        return Image.fromarray((np.asarray(picture) / white * 255).round().clip(0, 255).astype(np.uint8))
+    if picture.mode in ("P", "PA"):
+        picture = picture.convert("RGBA")
+    return picture.convert("L" if picture.mode in ("1", "LA") else "RGB")
+
+
+def survey(files: Sequence[Path]) -> tuple[Shape, bool]:
+    """The typical shape of evenly spaced files, and whether they all have that size."""
+    sizes, channels = [], 1
+    for file in files[:: math.ceil(len(files) / SURVEYED_FILES)]:
+        picture = open_picture(file)
+        sizes.append((picture.height, picture.width))
+        if picture.mode == "RGB":
+            channels = 3
+    if len(set(sizes)) == 1:
+        return (channels, *sizes[0]), True
+    side = int(np.median([min(size) for size in sizes]))
+    return (channels, side, side), False

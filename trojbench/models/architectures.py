@@ -1,0 +1,123 @@
+"""Builds a classifier from its name."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trojbench import registry
+from trojbench.errors import InputError, UnsupportedError, unknown_name
+from trojbench.models.small import lenet5, resnet9
+
+SMALL_NETWORKS: dict[str, Callable[..., nn.Module]] = {"lenet5": lenet5, "resnet9": resnet9}
+
+
+class Classifier(nn.Module):
+    """A network behind its normalisation, so that it takes pixels in [0, 1]."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, network: nn.Module, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        self.network = network
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(-1, 1, 1))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network((images - self.mean) / self.std)
+
+
+def build(arch: str, shape: Sequence[int], classes: int, mean: Sequence[float], std: Sequence[float]) -> nn.Module:
+    """A classifier from pixels in [0, 1] to logits, initialised from torch's global seed."""
+    _check(arch, tuple(shape), classes)
+    return Classifier(create_network(arch, shape, classes), mean, std)
+
+
+def is_builtin(arch: str) -> bool:
+    """Whether the name is one of ours or timm's, so that it runs none of the user's code."""
+    if arch in SMALL_NETWORKS or ":" in arch:
+        return arch in SMALL_NETWORKS
+    import timm
+
+    return timm.is_model(arch)
+
+
+def check_name(arch: str) -> None:
+    """Refuse a name that is neither built in nor of the form `module:factory`."""
+    if ":" not in arch and not is_builtin(arch):
+        import timm
+
+        if arch.endswith(".py"):
+            raise InputError(f"Name the function that builds the model, as in {arch}:factory.")
+        raise unknown_name("architecture", arch, [*SMALL_NETWORKS, *timm.list_models()])
+
+
+def create_network(arch: str, shape: Sequence[int], classes: int, adapt: bool = True) -> nn.Module:
+    """The bare network, without normalisation. `adapt` fits a timm network to small images."""
+    check_name(arch)
+    channels, height, width = shape
+    if arch in SMALL_NETWORKS:
+        return _call(SMALL_NETWORKS[arch], num_classes=classes, in_chans=channels, img_size=(height, width))
+    factory = None if is_builtin(arch) else registry.import_object(arch)
+    try:
+        if factory is None:
+            from trojbench.models import timm_models
+
+            return timm_models.create(arch, (channels, height, width), classes, adapt)
+        size = height if height == width else (height, width)
+        network = _call(factory, num_classes=classes, in_chans=channels, img_size=size)
+    except Exception as error:
+        raise UnsupportedError(f"{arch} cannot be built for {shape_text(shape)} images: {brief(error)}") from error
+    if not isinstance(network, nn.Module):
+        raise InputError(f"{arch} must return a torch.nn.Module, not {type(network).__name__}.")
+    return network
+
+
+def count_outputs(model: nn.Module, images: Tensor, name: str) -> int:
+    """Run a trial pass, and refuse a model that does not give a row of class scores for each image."""
+    try:
+        with torch.no_grad():
+            outputs = model(images)
+    except Exception as error:
+        raise UnsupportedError(f"{name} cannot take {shape_text(images.shape[1:])} images: {brief(error)}") from error
+    if not isinstance(outputs, Tensor):
+        raise UnsupportedError(f"{name} must return a tensor of class scores, not a {type(outputs).__name__}.")
+    if outputs.ndim != 2 or len(outputs) != len(images) or outputs.shape[1] < 2:
+        raise UnsupportedError(
+            f"{name} must return two or more class scores for each image; "
+            f"for {len(images)} images it returns shape {tuple(outputs.shape)}."
+        )
+    return outputs.shape[1]
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape))
+
+
+def brief(error: Exception) -> str:
+    """The first line of another library's error."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
+
+
+def _call(factory: Callable[..., Any], **offered: Any) -> Any:
+    parameters = inspect.signature(factory).parameters
+    accepted = {name: value for name, value in offered.items() if name in parameters}
+    # torchvision's factories take the class count through **kwargs.
+    if getattr(factory, "__module__", "").startswith("torchvision."):
+        accepted["num_classes"] = offered["num_classes"]
+    return factory(**accepted)
+
+
+@cache
+def _check(arch: str, shape: tuple[int, ...], classes: int) -> None:
+    # On a copy and with a forked generator, so that the first model built equals later ones of the same seed.
+    with torch.random.fork_rng(devices=[]):
+        outputs = count_outputs(create_network(arch, shape, classes).eval(), torch.zeros(2, *shape), arch)
+    if outputs != classes:
+        raise UnsupportedError(
+            f"{arch} has {outputs} outputs, but the data has {classes} classes. Let its factory take `num_classes`."
+        )
