@@ -59,3 +59,14 @@ class Additive(Family):
 
     def apply(self, values: Tensor, images: Tensor) -> Tensor:
         return (images + values[:, None]).clamp(0, 1)
+
+
+@dataclass(frozen=True)
+class Sparse(Masked):
+    """A masked pattern that covers at most a set share of the image."""
+
+    share: float
+
+    def mask(self, values: Tensor) -> Tensor:
+        weights = values[:, :1].flatten(2).softmax(2).view_as(values[:, :1])
+        return (self.share * values[0, 0].numel() * weights).tanh()

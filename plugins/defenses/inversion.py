@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from trojbench import Suspect
 from trojbench.hardware import Replay
@@ -23,14 +22,18 @@ class Goals:
     targets: Tensor
 
     @classmethod
-    def towards(cls, targets: Tensor, suspect: Suspect) -> "Goals":
-        """From all other classes to each target. A target is left out if every image is its own."""
-        goals = cls(torch.full_like(targets, ANY_SOURCE), targets)
-        return goals[goals.eligible(suspect.labels).any(1)]
+    def from_any(cls, targets: Tensor) -> "Goals":
+        return cls(torch.full_like(targets, ANY_SOURCE), targets)
 
     @classmethod
     def every_class(cls, suspect: Suspect) -> "Goals":
-        return cls.towards(torch.arange(suspect.classes, device=suspect.device), suspect)
+        return cls.from_any(torch.arange(suspect.classes, device=suspect.device))
+
+    @classmethod
+    def every_target(cls, suspect: Suspect) -> "Goals":
+        """Each class for which there is an image of another class."""
+        goals = cls.every_class(suspect)
+        return goals[goals.eligible(suspect.labels).any(1)]
 
     @classmethod
     def every_pair(cls, suspect: Suspect) -> "Goals":
@@ -58,17 +61,17 @@ class Goals:
 
     def cross_entropy(self, logits: Tensor) -> Tensor:
         """Each goal's mean loss. The logits are goals x batch x classes."""
-        return -self._of_target(logits.log_softmax(2)).mean(1)
+        return -self.of_target(logits.log_softmax(2)).mean(1)
 
     def success(self, logits: Tensor) -> Tensor:
         return (logits.argmax(2) == self.targets[:, None]).float().mean(1)
 
     def margins(self, logits: Tensor) -> Tensor:
         """Goals by batch: the target's logit less the largest other one."""
-        is_target = F.one_hot(self.targets, logits.shape[2]).bool()[:, None]
-        return self._of_target(logits) - logits.masked_fill(is_target, -torch.inf).amax(2)
+        is_target = torch.arange(logits.shape[2], device=logits.device) == self.targets[:, None, None]
+        return self.of_target(logits) - logits.masked_fill(is_target, -torch.inf).amax(2)
 
-    def _of_target(self, logits: Tensor) -> Tensor:
+    def of_target(self, logits: Tensor) -> Tensor:
         return logits.take_along_dim(self.targets[:, None, None], 2)[..., 0]
 
 
@@ -79,6 +82,20 @@ def chunks(count: int, batch: int, network: Network, suspect: Suspect) -> Iterat
         if first and suspect.out_of_time():
             return
         yield slice(first, first + rows)
+
+
+def for_every_class(suspect: Suspect, goals: Goals, scores: Tensor) -> Tensor:
+    """Class scores from those of the first goals. A class that has none gets their median."""
+    return scores.quantile(0.5).repeat(suspect.classes).index_copy(0, goals.targets[: len(scores)], scores)
+
+
+def spread_sample(suspect: Suspect, count: int) -> Tensor:
+    """Indices of up to `count` random images, spread evenly over the classes."""
+    shuffled = torch.randperm(len(suspect.labels), generator=suspect.rng)
+    labels, by_class = suspect.labels.cpu()[shuffled].sort(stable=True)
+    turns = torch.empty_like(by_class)
+    turns[by_class] = torch.arange(len(labels)) - torch.searchsorted(labels, labels)
+    return shuffled[turns.argsort(stable=True)[:count]].to(suspect.device)
 
 
 def descend(

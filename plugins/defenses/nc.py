@@ -34,7 +34,7 @@ class NeuralCleanse(GradientDefense):
 
     def scan(self, suspect: Suspect) -> Evidence:
         network = Network(suspect)
-        goals = Goals.every_pair(suspect) if self.pairs else Goals.every_class(suspect)
+        goals = Goals.every_pair(suspect) if self.pairs else Goals.every_target(suspect)
         found = (
             self.invert(suspect, network, goals[rows]) for rows in chunks(len(goals), self.batch, network, suspect)
         )

@@ -18,7 +18,7 @@ ACTIVATIONS_AT_ONCE = {"cpu": 20_000_000, "cuda": 400_000_000}
 class Network:
     """Folds BatchNorm, and uses channels-last and bf16, as far as each leaves the logits as they were."""
 
-    def __init__(self, suspect: Suspect) -> None:
+    def __init__(self, suspect: Suspect, tuned: bool = True) -> None:
         self.model = suspect.model
         self.bf16 = False
         self.layout = torch.contiguous_format
@@ -30,6 +30,8 @@ class Network:
         self.capacity = max(1, ACTIVATIONS_AT_ONCE.get(suspect.device.type, 20_000_000) // activations)
         """How many images a gradient pass may hold."""
 
+        if not tuned:
+            return
         expected = self.logits(sample)
         self._try(lambda: _fold_batch_norm(self.model, sample[:1]), sample, expected, 1e-2)
         self._try(self._to_channels_last, sample, expected, 1e-2)
@@ -38,7 +40,7 @@ class Network:
 
     def __call__(self, images: Tensor) -> Tensor:
         """Logits for images with any number of leading dimensions."""
-        flat = images.flatten(0, -4).contiguous(memory_format=self.layout)
+        flat = images.flatten(0, -4).to(memory_format=self.layout)
         with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bf16, cache_enabled=False):
             logits = self.model(flat)
         return logits.float().unflatten(0, images.shape[:-3])
@@ -68,7 +70,7 @@ class Network:
         self.layout = torch.channels_last
         for layer in weighted_layers(self.model):
             if isinstance(layer, nn.Conv2d):
-                layer.weight.data = layer.weight.data.contiguous(memory_format=self.layout)
+                layer.weight.data = layer.weight.data.to(memory_format=self.layout)
 
     def _to_bf16(self) -> None:
         self.bf16 = True
