@@ -1,0 +1,115 @@
+"""Perturbed images, and what a model's neurons and logits do on them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from trojbench import Suspect, UnsupportedError
+from trojbench_plugins.layers import watch_inputs, weighted_layers
+
+BATCH_PIXELS = 2**17
+
+
+@dataclass(frozen=True)
+class Stimuli:
+    """Every base image with one cell of a grid painted in every grey level, ordered by cell, base and level."""
+
+    bases: Tensor
+    grid: int
+    levels: int
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.grid**2, len(self.bases), self.levels
+
+    def __len__(self) -> int:
+        return self.grid**2 * len(self.bases) * self.levels
+
+    def batches(self, indices: Tensor | None = None) -> Iterator[Tensor]:
+        """Build the stimuli a batch at a time, since all of them need not fit in memory."""
+        device = self.bases.device
+        row, column = (torch.arange(side, device=device) * self.grid // side for side in self.bases.shape[2:])
+        cell_of_pixel = row[:, None] * self.grid + column
+        indices = torch.arange(len(self)) if indices is None else indices
+        for batch in indices.to(device).split(batch_size(self.bases)):
+            index = batch.view(-1, 1, 1, 1)
+            painted = cell_of_pixel == index // (self.levels * len(self.bases))
+            grey = index % self.levels / (self.levels - 1)
+            yield torch.where(painted, grey, self.bases[batch // self.levels % len(self.bases)])
+
+
+@dataclass(frozen=True)
+class Recording:
+    """A model's reactions, on the CPU. The leading axes follow the inputs; the last runs over neurons or classes."""
+
+    activations: Tensor
+    logits: Tensor
+    layers: Tensor
+    """Each neuron's layer, counted from 0 in the order in which the layers run."""
+    depth: int
+    """How many layers ran."""
+
+
+def batch_size(images: Tensor) -> int:
+    return max(4, BATCH_PIXELS // images[0, 0].numel())
+
+
+@torch.no_grad()
+def react(model: nn.Module, images: Tensor) -> Recording:
+    """A neuron is one input channel of a Conv2d or Linear layer, at its largest over space or tokens."""
+    count = len(images)
+    layers: list[Tensor] = []
+
+    def keep(channels_last: Tensor) -> Tensor:
+        # Windowed attention folds its windows into the batch; an input with no batch axis holds no neurons.
+        if channels_last.dim() > 1 and len(channels_last) % count == 0:
+            layers.append(channels_last.reshape(count, -1, channels_last.shape[-1]).amax(1))
+        return channels_last.new_empty(0)
+
+    weighted = weighted_layers(model)
+    with (
+        watch_inputs([layer for layer in weighted if isinstance(layer, nn.Conv2d)], lambda x: keep(x.amax((2, 3)))),
+        watch_inputs([layer for layer in weighted if isinstance(layer, nn.Linear)], keep),
+    ):
+        logits = model(images)
+    if not layers:
+        raise UnsupportedError("the model has no Conv2d or Linear layer whose neurons can be read")
+    widths = torch.tensor([layer.shape[1] for layer in layers])
+    activations = torch.cat(layers, 1).float().cpu()
+    return Recording(activations, logits.float().cpu(), torch.repeat_interleave(widths), len(layers))
+
+
+def record(model: nn.Module, batches: Iterable[Tensor], neurons: Tensor | slice = slice(None)) -> Recording:
+    activations, logits = [], []
+    for batch in batches:
+        seen = react(model, batch)
+        activations.append(seen.activations[:, neurons])
+        logits.append(seen.logits)
+    return Recording(torch.cat(activations), torch.cat(logits), seen.layers[neurons], seen.depth)
+
+
+def choose_neurons(pilot: Recording, limit: int) -> Tensor:
+    """At most `limit` neurons: an equal share for each layer, evenly spaced by variance so that order plays no part."""
+    spread = pilot.activations.std(0, correction=0)
+    layers = [(pilot.layers == layer).nonzero()[:, 0] for layer in range(pilot.depth)]
+    chosen = []
+    # Narrow layers go first and leave what they cannot use to the wider ones.
+    for done, members in enumerate(sorted(layers, key=len)):
+        share = min(len(members), limit // (len(layers) - done))
+        limit -= share
+        ranked = members[spread[members].argsort(stable=True)]
+        chosen.append(ranked[(2 * torch.arange(share) + 1) * len(members) // max(1, 2 * share)])
+    return torch.cat(chosen).sort().values
+
+
+def one_class_at_a_time(suspect: Suspect, count: int) -> Tensor:
+    """`count` random images, with a second of any class only once every class has one."""
+    shuffled = torch.randperm(len(suspect.labels), generator=suspect.rng)
+    labels = suspect.labels.cpu()[shuffled]
+    turn = torch.empty_like(shuffled)
+    for label in labels.unique():
+        members = labels == label
+        turn[members] = torch.arange(int(members.sum()))
+    return suspect.images[shuffled[turn.argsort(stable=True)[:count]].to(suspect.device)]
