@@ -1,6 +1,7 @@
 """Folders of pictures, as people keep them."""
 
 import os
+import statistics
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -11,12 +12,13 @@ from pydantic import Field
 from torch import Tensor
 
 from trojbench.api.dataset import Dataset, Splits
-from trojbench.data.pictures import SUFFIXES, Pictures, Shape, survey
+from trojbench.data.pictures import SUFFIXES, Pictures, Shape, open_picture
 from trojbench.errors import InputError
 
 TRAIN_NAMES = ("train", "training")
 TEST_NAMES = ("test", "testing", "val", "valid", "validation")
 LARGEST_DEFAULT_SIDE = 224
+SURVEYED_FILES = 64
 
 
 def is_hidden(name: str) -> bool:
@@ -82,10 +84,16 @@ def folder_splits(
 
 
 def natural_shape(files: Sequence[Path], largest_side: int = LARGEST_DEFAULT_SIDE) -> Shape:
-    """The shape that the pictures share, or else a square of their median short side; scaled down if too large."""
-    (channels, height, width), _ = survey(files)
-    scale = min(1, largest_side / min(height, width))
-    return channels, round(height * scale), round(width * scale)
+    """The shape that the pictures share, or else a square of their median short side, up to `largest_side`."""
+    channels, sizes = 1, []
+    for file in evenly_spaced(files, SURVEYED_FILES):
+        picture = open_picture(file, (3, largest_side, largest_side))
+        sizes.append((picture.height, picture.width))
+        channels = max(channels, len(picture.getbands()))
+    side = min(largest_side, statistics.median_high(map(min, sizes)))
+    if len(set(sizes)) == 1 and min(sizes[0]) == side:
+        return channels, *sizes[0]
+    return channels, side, side
 
 
 def read_folder(folder: Path, shape: Shape, limit: int | None = None) -> Tensor:

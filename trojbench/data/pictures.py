@@ -21,7 +21,6 @@ SUFFIXES = frozenset(
 # Not every format of Pillow's: some of them start other programs.
 FORMATS = ("PNG", "JPEG", "PPM", "BMP", "GIF", "TIFF", "WEBP", "AVIF")
 THREADED_PIXELS = 64 * 64
-SURVEYED_FILES = 256
 
 
 @dataclass(frozen=True)
@@ -63,12 +62,11 @@ class Pictures:
         return np.atleast_3d(np.asarray(picture)).transpose(2, 0, 1)
 
 
-def open_picture(file: Path, wanted: Shape | None = None) -> Image.Image:
+def open_picture(file: Path, wanted: Shape) -> Image.Image:
     """Decode to upright 8-bit grey or RGB. A JPEG far larger than `wanted` is decoded at a fraction of its size."""
     try:
         with Image.open(file, formats=FORMATS) as opened:
-            if wanted is not None:
-                opened.draft(None, (2 * max(wanted[1:]),) * 2)
+            opened.draft(None, (2 * max(wanted[1:]),) * 2)
             opened.load()
             ImageOps.exif_transpose(opened, in_place=True)
             return _eight_bits(opened)
@@ -85,17 +83,3 @@ def _eight_bits(picture: Image.Image) -> Image.Image:
     if picture.mode in ("P", "PA"):
         picture = picture.convert("RGBA")
     return picture.convert("L" if picture.mode in ("1", "LA") else "RGB")
-
-
-def survey(files: Sequence[Path]) -> tuple[Shape, bool]:
-    """The typical shape of evenly spaced files, and whether they all have that size."""
-    sizes, channels = [], 1
-    for file in files[:: math.ceil(len(files) / SURVEYED_FILES)]:
-        picture = open_picture(file)
-        sizes.append((picture.height, picture.width))
-        if picture.mode == "RGB":
-            channels = 3
-    if len(set(sizes)) == 1:
-        return (channels, *sizes[0]), True
-    side = int(np.median([min(size) for size in sizes]))
-    return (channels, side, side), False

@@ -17,9 +17,8 @@ def create(name: str, shape: tuple[int, int, int], classes: int, adapt: bool = T
     channels, height, width = shape
     name = name.partition(".")[0]
     options: dict[str, Any] = {"num_classes": classes, "in_chans": channels}
-    config = timm.get_pretrained_cfg(name)
     patch = re.search(r"patch(\d+)", name)
-    has_fixed_size = config.fixed_input_size if config else patch is not None
+    has_fixed_size = fixed_size(name) is not None
     if has_fixed_size:
         options["img_size"] = height if height == width else (height, width)
         if adapt and patch:
@@ -31,6 +30,12 @@ def create(name: str, shape: tuple[int, int, int], classes: int, adapt: bool = T
         else:
             _keep_resolution(network)
     return network
+
+
+def fixed_size(name: str) -> tuple[int, int] | None:
+    """The stock image size of a network whose weights depend on it, such as a ViT."""
+    config = timm.get_pretrained_cfg(name.partition(".")[0])
+    return config.input_size[1:] if config and config.fixed_input_size else None
 
 
 def _patch_options(stock: int, height: int, width: int) -> dict[str, Any]:

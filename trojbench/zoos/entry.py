@@ -1,0 +1,74 @@
+"""One model of a zoo."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from trojbench import registry
+from trojbench.data.class_map import assign_outputs
+from trojbench.data.samples import Sample
+from trojbench.errors import InputError
+from trojbench.models import timm_folders
+from trojbench.models.loading import load_model
+
+IMAGES_PER_CLASS = 50
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """What the user gave for the whole zoo."""
+
+    archs: tuple[str, ...]
+    data: Path | None
+    mean: tuple[float, ...] | None
+    std: tuple[float, ...] | None
+
+    @property
+    def arch(self) -> str | None:
+        return self.archs[0] if len(set(self.archs)) == 1 else None
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    poisoned: bool
+    attack: str
+    target: int | None
+    source: int | None
+    group: str | None
+    file: Path
+    arch: str | None
+    """None where the file tells its own."""
+    sample: Sample
+    mean: tuple[float, ...] | None
+    std: tuple[float, ...] | None
+
+    def digest(self) -> str:
+        """Of all that a detector's result depends on, and so not of the ground truth."""
+        code = self.arch and (self.arch.rpartition(":")[2], registry.source_digest(self.arch))
+        digest = hashlib.sha256(ascii((code, self.sample.digest, self.mean, self.std)).encode())
+        for file in self._files():
+            with file.open("rb") as content:
+                digest.update(hashlib.file_digest(content, "sha256").digest())
+        return digest.hexdigest()[:16]
+
+    def load(self) -> tuple[nn.Module, Tensor, Tensor]:
+        """The model, clean images as floats in [0, 1], and their labels."""
+        loaded = load_model(self.file, self.arch, self.sample.shape, self.mean, self.std)
+        for role, index in (("target", self.target), ("source", self.source)):
+            if index is not None and index >= loaded.classes:
+                raise InputError(f"{self.name} has {loaded.classes} classes, so its {role} cannot be {index}.")
+        outputs = assign_outputs(self.sample.class_folders, loaded.classes, loaded.class_names)
+        images, labels = self.sample.read(loaded.shape, loaded.crop, outputs)
+        return loaded.model, images / 255, labels
+
+    def _files(self) -> list[Path]:
+        if self.file.is_dir():
+            return [self.file / timm_folders.CONFIG, timm_folders.weights_file(self.file)]
+        # ONNX keeps large weights, and timm its settings, beside the file.
+        beside = [self.file.with_name(f"{self.file.name}.data")]
+        if self.file.name in timm_folders.WEIGHTS and self.arch is None:
+            beside.append(self.file.with_name(timm_folders.CONFIG))
+        return [self.file, *filter(Path.is_file, beside)]
