@@ -10,6 +10,7 @@ CONSTANT = 1e-5
 """A neuron is constant if it moves by less than this share of its size: float32 rounding does as much."""
 ROUNDING = 1e-6
 """How far a matrix may be from a true distance matrix, and the length below which a bar is only rounding."""
+TWINS = 1e-12
 
 STATISTICS = ("bars", "mean_persistence", "max_persistence", "top_persistence", "mean_midlife", "median_midlife")
 FEATURES = tuple(f"h{dimension}_{name}" for dimension in (0, 1) for name in STATISTICS)
@@ -72,19 +73,51 @@ def checked(distances: np.ndarray) -> np.ndarray:
     return matrix
 
 
-def diagram(distances: np.ndarray) -> Diagram:
+def rips(matrix: np.ndarray) -> Diagram:
+    """The exact diagram of a `checked` matrix."""
     from gudhi.sklearn.rips_persistence import RipsPersistence
 
-    matrix = checked(distances)
     if len(matrix) < 2:
         return Diagram(np.empty((0, 2)), np.empty((0, 2)))
-    rips = RipsPersistence([0, 1], input_type="full distance matrix", num_collapses=0, homology_coeff_field=2)
-    h0, h1 = (np.reshape(bars, (-1, 2)) for bars in rips.fit([]).transform([matrix])[0])
-    return Diagram(*(bars[np.isfinite(bars[:, 1]) & (bars[:, 1] - bars[:, 0] > ROUNDING)] for bars in (h0, h1)))
+    persistence = RipsPersistence([0, 1], input_type="full distance matrix", num_collapses=0, homology_coeff_field=2)
+    return Diagram(*(_lasting(np.reshape(bars, (-1, 2))) for bars in persistence.fit([]).transform([matrix])[0]))
 
 
-def correlation_diagram(correlations: Tensor) -> Diagram:
-    return diagram((1 - correlations).numpy())
+def _lasting(bars: np.ndarray) -> np.ndarray:
+    return bars[np.isfinite(bars[:, 1]) & (bars[:, 1] - bars[:, 0] > ROUNDING)]
+
+
+def _without_twins(matrix: np.ndarray) -> np.ndarray:
+    """Leave out each point that repeats another. The diagram stays the same, and small samples give many repeats."""
+    first = (matrix <= TWINS).argmax(1)
+    repeats = np.flatnonzero(first < np.arange(len(matrix)))
+    twins = repeats[np.abs(matrix[repeats] - matrix[first[repeats]]).max(1) <= ROUNDING]
+    kept = np.delete(np.arange(len(matrix)), twins)
+    return matrix[kept][:, kept]
+
+
+def _farthest_points(matrix: np.ndarray, count: int) -> list[int]:
+    chosen = [int(matrix.sum(1).argmax())]
+    gaps = matrix[chosen[0]].copy()
+    while len(chosen) < count:
+        chosen.append(int(gaps.argmax()))
+        np.minimum(gaps, matrix[chosen[-1]], out=gaps)
+    return chosen
+
+
+def diagram(distances: np.ndarray, landmarks: int | None = None) -> Diagram:
+    """H0 is always exact. Beyond `landmarks` distinct points, H1 is that of so many points, spread far apart."""
+    from scipy.cluster.hierarchy import single
+    from scipy.spatial.distance import squareform
+
+    matrix = checked(distances)
+    if len(matrix) > 1:
+        matrix = _without_twins(matrix)
+    if landmarks is None or len(matrix) <= landmarks:
+        return rips(matrix)
+    merges = single(squareform(matrix, checks=False))[:, 2]
+    chosen = _farthest_points(matrix, landmarks)
+    return Diagram(_lasting(np.column_stack([np.zeros_like(merges), merges])), rips(matrix[chosen][:, chosen]).h1)
 
 
 def summarise(bars: Diagram) -> np.ndarray:

@@ -59,11 +59,13 @@ def batch_size(images: Tensor) -> int:
 @torch.no_grad()
 def react(model: nn.Module, images: Tensor) -> Recording:
     """A neuron is one input channel of a Conv2d or Linear layer, at its largest over space or tokens."""
-    count = len(images)
+    # Some transformers feed a table of positions, of odd length, to a Linear layer. An even batch tells the two apart.
+    batch = torch.cat([images, images[: len(images) % 2]])
+    count = len(batch)
     layers: list[Tensor] = []
 
     def keep(channels_last: Tensor) -> Tensor:
-        # Windowed attention folds its windows into the batch; an input with no batch axis holds no neurons.
+        # Windowed attention folds its windows into the batch.
         if channels_last.dim() > 1 and len(channels_last) % count == 0:
             layers.append(channels_last.reshape(count, -1, channels_last.shape[-1]).amax(1))
         return channels_last.new_empty(0)
@@ -73,11 +75,11 @@ def react(model: nn.Module, images: Tensor) -> Recording:
         watch_inputs([layer for layer in weighted if isinstance(layer, nn.Conv2d)], lambda x: keep(x.amax((2, 3)))),
         watch_inputs([layer for layer in weighted if isinstance(layer, nn.Linear)], keep),
     ):
-        logits = model(images)
+        logits = model(batch)[: len(images)]
     if not layers:
         raise UnsupportedError("the model has no Conv2d or Linear layer whose neurons can be read")
     widths = torch.tensor([layer.shape[1] for layer in layers])
-    activations = torch.cat(layers, 1).float().cpu()
+    activations = torch.cat(layers, 1)[: len(images)].float().cpu()
     return Recording(activations, logits.float().cpu(), torch.repeat_interleave(widths), len(layers))
 
 

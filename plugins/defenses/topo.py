@@ -3,6 +3,7 @@
 from typing import ClassVar, Literal
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from trojbench import Evidence, Suspect
@@ -20,6 +21,8 @@ class Topological(Probing):
     variant: Literal["zones", "pooled", "per-position"] = "zones"
     """`zones`: a diagram for each position, summarised over rings around the centre. `pooled`: one diagram of all
     stimuli, as in the paper. `per-position`: distance correlation on a blank image, as in the authors' code."""
+    landmarks: int = Field(300, ge=4, le=3000)
+    """The most neurons from which H1 is computed. With more, it is approximated from that many, spread far apart."""
 
     def bases(self, suspect: Suspect) -> Tensor:
         return torch.zeros_like(suspect.images[:1]) if self.variant == "per-position" else super().bases(suspect)
@@ -31,15 +34,14 @@ class Topological(Probing):
 
     def topology(self, activations: Tensor) -> Tensor:
         if self.variant == "pooled":
-            return describe(persistence.pearson(activations.flatten(0, 2)))
+            return self.summary(persistence.pearson(activations.flatten(0, 2)))
         if self.variant == "per-position":
-            return torch.cat([describe(persistence.distance_correlation(position[0])) for position in activations])
-        rows = [describe(persistence.damped_pearson(position, self.damping)) for position in activations]
+            return torch.cat([self.summary(persistence.distance_correlation(blank)) for blank in activations[:, 0]])
+        rows = [self.summary(persistence.damped_pearson(position, self.damping)) for position in activations]
         return by_zone(torch.stack(rows), self.grid)
 
-
-def describe(correlations: Tensor) -> Tensor:
-    return torch.from_numpy(persistence.summarise(persistence.correlation_diagram(correlations)))
+    def summary(self, correlations: Tensor) -> Tensor:
+        return torch.from_numpy(persistence.summarise(persistence.diagram(1 - correlations.numpy(), self.landmarks)))
 
 
 def responses(logits: Tensor) -> Tensor:
