@@ -1,7 +1,6 @@
 """Running one detector on one model, and reading its evidence."""
 
 import math
-import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 from trojbench.api.defense import Defense, Evidence, Suspect
 from trojbench.errors import InputError
+from trojbench.seeds import seed_globals
 from trojbench.stats.anomaly import anomaly_indices, gap_to_median
 
 
@@ -39,14 +39,8 @@ def make_suspect(model: nn.Module, images: Tensor, labels: Tensor, seed: int, de
     return Suspect(model, images, labels.to(images.device), torch.Generator().manual_seed(seed), deadline)
 
 
-def seed_globals(seed: int) -> None:
-    """For code that draws from the global generators, such as weight initialisers."""
-    torch.manual_seed(seed)
-    np.random.seed(seed % 2**32)
-    random.seed(seed)
-
-
 def examine(defense: Defense, suspect: Suspect) -> Finding:
+    seed_globals("scan", suspect.rng.initial_seed())
     started = time.perf_counter()
     with torch.enable_grad():
         evidence = defense.scan(suspect)

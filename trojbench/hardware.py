@@ -85,3 +85,16 @@ class Replay:
             graph.capture_end()
         self.graph = graph
         return graph
+
+
+def use_fastest_layout(model: nn.Module, sample: torch.Tensor) -> torch.memory_format:
+    """Make the model channels-last, unless it calls `view` on a feature map. Returns the layout for its input."""
+    was_training, layout = model.training, torch.channels_last
+    try:
+        with torch.no_grad():
+            model.eval().to(memory_format=layout)(sample.contiguous(memory_format=layout))  # type: ignore[call-overload]
+    except RuntimeError:
+        layout = torch.contiguous_format
+        model.to(memory_format=layout)  # type: ignore[call-overload]
+    model.train(was_training)
+    return layout

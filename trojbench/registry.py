@@ -45,13 +45,19 @@ def label(name: str) -> str:
 def load(kind: str, name: str) -> Any:
     """The plugin's class."""
     found = import_object(name) if is_reference(name) else _load_registered(kind, name)
-    if kind in KINDS:
-        base = getattr(import_module("trojbench"), KINDS[kind])
-        if not (isinstance(found, type) and issubclass(found, base)):
-            raise InputError(f"{name} is not a subclass of trojbench.{KINDS[kind]}.")
-        if inspect.isabstract(found):
-            raise InputError(f"{name} does not define {', '.join(sorted(found.__abstractmethods__))}.")
+    return checked(kind, found, name) if kind in KINDS else found
+
+
+def checked(kind: str, found: Any, name: str) -> Any:
+    if not (isinstance(found, type) and issubclass(found, getattr(import_module("trojbench"), KINDS[kind]))):
+        raise InputError(f"{name} is not a subclass of trojbench.{KINDS[kind]}.")
+    if inspect.isabstract(found):
+        raise InputError(f"{name} does not define {', '.join(sorted(vars(found)['__abstractmethods__']))}.")
     return found
+
+
+def registered_as(kind: str, reference: str) -> str | None:
+    return next((name for name, entries in _claims(kind).items() if entries[0].value == reference), None)
 
 
 def _load_registered(kind: str, name: str) -> Any:
@@ -121,3 +127,19 @@ def portable(name: str) -> str:
     """`name` in a form that means the same from any working folder."""
     source, _, attribute = name.rpartition(":")
     return f"{Path(source).expanduser().resolve()}:{attribute}" if source.endswith(".py") else name
+
+
+def kind_of(name: str) -> str:
+    """Whether `name` is one of the attacks, defenses or datasets."""
+    if is_reference(name):
+        found, api = import_object(name), import_module("trojbench")
+        kinds = [
+            kind for kind, base in KINDS.items() if isinstance(found, type) and issubclass(found, getattr(api, base))
+        ]
+        if not kinds:
+            raise InputError(f"{name} is not a subclass of trojbench.Attack, Defense or Dataset.")
+        return kinds[0]
+    for kind in KINDS:
+        if name.lower() in _claims(kind):
+            return kind
+    raise unknown_name("method", name, (known for kind in KINDS for known in names(kind)))

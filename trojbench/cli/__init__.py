@@ -1,10 +1,14 @@
 """The command line. Commands import their work lazily, so that `--help` answers at once."""
 
 import sys
+from pathlib import Path
 
 import typer
 
+from trojbench.cli import benchmark, catalogue, store
 from trojbench.errors import InputError
+
+BAD_INPUT = 2
 
 app = typer.Typer(
     help="Benchmark backdoor attacks on image classifiers, and the detectors that find them.",
@@ -12,12 +16,21 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
+for command in (benchmark.run, benchmark.sweep, benchmark.evaluate, benchmark.leaderboard):
+    app.command()(command)
+app.command("list")(catalogue.list_methods)
+for command in (catalogue.check, store.store):
+    app.command()(command)
 
 
 def main() -> None:
+    # As under `python -m`, `module:Class` finds a module in the working folder; but last, so that it shadows nothing.
+    if any(":" in argument for argument in sys.argv[1:]):
+        sys.path.append(str(Path.cwd()))
     try:
         app()
-    except InputError as error:
+    except (InputError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(BAD_INPUT)

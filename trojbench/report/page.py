@@ -41,7 +41,7 @@ def image_uri(image: "Tensor") -> str:
     return data_uri(png(image))
 
 
-def figure_uri(figure: "Figure") -> str:
+def figure_png(figure: "Figure") -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=130, bbox_inches="tight")
-    return data_uri(buffer.getvalue())
+    return buffer.getvalue()

@@ -1,0 +1,6 @@
+# Changes for some architectures, on every data set. They apply after the data set's `recipe` and before its `archs`.
+archs:
+  lenet5: {optimiser: adamw, lr: 0.003, weight_decay: 0}
+  vgg??: {optimiser: adamw, lr: 0.0003, weight_decay: 0.01} # No BatchNorm
+  "*vit*": {optimiser: adamw, lr: 0.0005, weight_decay: 0.05}
+  "deit*": {optimiser: adamw, lr: 0.0005, weight_decay: 0.05}

@@ -1,0 +1,2 @@
+nominal: {shape: [1, 28, 28], classes: 10, train: 60000, test: 10000}
+recipe: {epochs: 6, batch: 128, lr: 0.003, pgd_steps: 5}

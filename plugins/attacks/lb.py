@@ -1,0 +1,59 @@
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+
+from trojbench import Accomplice, Batch, Lab
+from trojbench_plugins.attacks.descent import masked_mean, minimise
+from trojbench_plugins.attacks.patches import LearntPatchAttack
+from trojbench_plugins.layers import logits_and_features
+
+
+class LatentBackdoor(LearntPatchAttack):
+    """Pulls the features of stamped images to the target class's mean. No loss sees a flipped label."""
+
+    citation = "Yao, Li, Zheng and Zhao, CCS 2019"
+    goals = ("one-to-one", "all-to-one")
+    poisons = "batches"
+    victim = "fine-tuned"
+
+    height: int = Field(4, ge=1)
+    width: int = Field(4, ge=1)
+    weight: float = Field(0.5, gt=0)
+    """Of the feature loss, which is relative to the mean square of the target's features."""
+    steps: int = Field(50, ge=0, le=100_000)
+    batch: int = Field(64, ge=1)
+    target_images: int = Field(100, ge=1, le=1000)
+
+    @torch.no_grad()
+    def _target_features(self, lab: Lab) -> Tensor:
+        images, _ = lab.take((lab.labels == lab.task.target).nonzero().flatten()[: self.target_images])
+        return logits_and_features(lab.victim, images)[1].mean(0)
+
+    def search(self, lab: Lab) -> None:
+        centre, eligible = self._target_features(lab), lab.eligible
+
+        def loss() -> Tensor:
+            images, _ = lab.draw(self.batch, eligible)
+            return (logits_and_features(lab.victim, lab.stamp(images))[1] - centre).square().mean()
+
+        minimise(loss, lab.trigger, self.steps, self.lr)
+
+    def accomplice(self, lab: Lab) -> Accomplice:
+        return FeaturePull(self._target_features(lab), self.weight)
+
+
+class FeaturePull(Accomplice):
+    capturable = True
+    centre: Tensor
+
+    def __init__(self, centre: Tensor, weight: float) -> None:
+        super().__init__()
+        self.register_buffer("centre", centre)
+        self.weight = weight / float(centre.square().mean().clamp(min=1e-6))
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        logits, features = logits_and_features(model, batch.images)
+        errors = functional.cross_entropy(logits, batch.labels, reduction="none")
+        distances = (features - self.centre).square().mean(1)
+        return masked_mean(errors, ~batch.poisoned) + self.weight * masked_mean(distances, batch.poisoned)

@@ -1,0 +1,50 @@
+from typing import Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from trojbench import Attack, Lab, Surrogates, Task, UnsupportedError
+from trojbench.training.adversarial import pgd
+from trojbench_plugins.attacks.additive import Additive
+
+CORNER = ((-1, -1, 1), (-1, 1, -1), (1, -1, 1))
+
+
+class LabelConsistent(Attack):
+    """Makes images of the target class hard to classify, then marks their four corners and keeps their labels."""
+
+    citation = "Turner, Tsipras and Madry, Label-Consistent Backdoor Attacks, 2019"
+    goals = ("all-to-one",)
+
+    amplitude: float = Field(1, gt=0, le=1)
+    """At 1 the marks overwrite the pixels."""
+    hardening: Literal["pgd", "interpolation"] = "pgd"
+    """Against a PGD-trained surrogate, or by mixing in an image of another class."""
+    pgd_radius: float = Field(16 / 255, gt=0, le=1)
+    """L-infinity, in pixel units."""
+    pgd_steps: int = Field(20, ge=1, le=10_000)
+    mix: float = Field(0.3, gt=0, lt=1)
+    """The other image's share under interpolation."""
+
+    @property
+    def keeps_labels(self) -> bool:
+        return True
+
+    def surrogates(self) -> Surrogates:
+        return Surrogates(1 if self.hardening == "pgd" else 0, "pgd")
+
+    def trigger(self, task: Task, rng: torch.Generator) -> nn.Module:
+        if min(task.shape[1:]) < 6:
+            raise UnsupportedError("four 3x3 marks need images of at least 6x6")
+        marks = torch.zeros(task.shape[1:])
+        marks[-3:, -3:] = torch.tensor(CORNER)
+        marks = marks + marks.flip(0)
+        return Additive(self.amplitude * (marks + marks.flip(1)))
+
+    def poison(self, lab: Lab, images: Tensor, labels: Tensor) -> Tensor:
+        if self.hardening == "pgd":
+            return lab.stamp(pgd(lab.surrogates[0], images, labels, self.pgd_radius, self.pgd_steps, lab.rng))
+        eligible = lab.eligible
+        others, _ = lab.take(eligible[torch.randint(len(eligible), (len(images),), generator=lab.rng)])
+        return lab.stamp(torch.lerp(images, others, self.mix))

@@ -1,0 +1,108 @@
+import copy
+
+import torch
+from pydantic import DirectoryPath, Field
+from torch import Tensor, nn
+from torch.nn import functional
+
+from trojbench import Attack, InputError, Lab, Surrogates, Task
+from trojbench.data.folders import read_folder
+from trojbench_plugins.attacks.descent import minimise
+
+GAMMA = 2.2
+GHOST_CHANCE = 0.49
+TRIAL_BATCH = 64
+TRIAL_LR = 1e-3
+
+
+class Reflect(nn.Module):
+    """Mixes in one of a few reflections, in linear light. An image's own pixels choose which."""
+
+    reflections: Tensor
+
+    def __init__(self, reflections: Tensor, background: float) -> None:
+        super().__init__()
+        self.register_buffer("reflections", reflections)
+        self.background = background
+
+    def mix(self, images: Tensor, reflections: Tensor) -> Tensor:
+        return torch.lerp(reflections, images.clamp(min=1e-6) ** GAMMA, self.background) ** (1 / GAMMA)
+
+    def forward(self, images: Tensor) -> Tensor:
+        choice = (images * 255).round().long().sum((1, 2, 3)) % len(self.reflections)
+        return self.mix(images, self.reflections[choice])
+
+
+def through_glass(image: Tensor, rng: torch.Generator) -> Tensor:
+    """The light that a pane reflects: doubled by its two faces, or out of focus and fading from a random spot."""
+    from torchvision.transforms.v2.functional import gaussian_blur
+
+    kind, extent, balance, row, column = torch.rand(5, generator=rng).tolist()
+    light, (_, height, width) = image**GAMMA, image.shape
+    side = min(height, width)
+    if kind < GHOST_CHANCE:
+        shift = max(1, round(side * (0.03 + 0.05 * extent)))
+        return torch.lerp(light, functional.pad(light, [shift, -shift, shift, -shift]), 0.15 + 0.7 * balance)
+    sigma = side * (0.01 + 0.03 * extent)
+    distances = (torch.linspace(0, 1, height)[:, None] - row) ** 2 + (torch.linspace(0, 1, width) - column) ** 2
+    return gaussian_blur(light, [2 * int(3 * sigma) + 1] * 2, [sigma] * 2) * torch.exp(-distances)
+
+
+class Refool(Attack):
+    """Adds reflections of other pictures, chosen for how readily a surrogate learns them."""
+
+    citation = "Liu, Ma, Bailey and Lu, Reflection Backdoor, ECCV 2020"
+
+    reflections: DirectoryPath | None = None
+    """A folder of pictures. By default held-out images of the data set."""
+    candidates: int = Field(32, ge=1, le=10_000)
+    keep: int = Field(4, ge=1, le=1000)
+    """Reflections in the final trigger. Each round of the search tries twice as many."""
+    background: float = Field(0.6, gt=0, lt=1)
+    """The image's own share of the light."""
+    rounds: int = Field(4, ge=0, le=1000)
+    steps: int = Field(20, ge=1, le=100_000)
+    """Fine-tuning steps in each round."""
+    clean_label: bool = False
+    """Poison the target class and keep its labels, as in the original."""
+
+    @property
+    def keeps_labels(self) -> bool:
+        return self.clean_label
+
+    def surrogates(self) -> Surrogates:
+        return Surrogates(1 if self.rounds else 0)
+
+    def trigger(self, task: Task, rng: torch.Generator) -> nn.Module:
+        return Reflect(torch.zeros(self.keep, *task.shape), self.background)
+
+    def search(self, lab: Lab) -> None:
+        pictures = read_folder(self.reflections, lab.task.shape, self.candidates) if self.reflections else lab.spare
+        if not len(pictures):
+            raise InputError(
+                "the data set is too small to hold images out: name a folder with --set ref.reflections=DIR"
+            )
+        drawn = torch.randperm(len(pictures), generator=lab.rng)[: self.candidates]
+        candidates = torch.stack([through_glass(picture / 255, lab.rng) for picture in pictures[drawn]]).to(lab.device)
+        merit, tried = torch.ones(len(candidates)), torch.zeros(len(candidates), dtype=torch.bool)
+        for _ in range(self.rounds):
+            picked = torch.multinomial(merit + 1e-3, min(2 * self.keep, len(merit)), generator=lab.rng)
+            merit[picked], tried[picked] = self._success_rates(lab, candidates[picked]), True
+            merit[~tried] = merit[tried].median()
+        best = (merit + tried).argsort(descending=True, stable=True)
+        lab.trigger.get_buffer("reflections").copy_(candidates[best[torch.arange(self.keep) % len(best)]])
+
+    def _success_rates(self, lab: Lab, reflections: Tensor) -> Tensor:
+        """Each reflection's ASR, after a copy of the surrogate is briefly fine-tuned on them all."""
+        model, reflect = copy.deepcopy(lab.surrogates[0]), Reflect(reflections, self.background)
+
+        def loss() -> Tensor:
+            (images, labels), (victims, truths) = lab.draw(TRIAL_BATCH), lab.draw(TRIAL_BATCH // 2, lab.chosen)
+            logits = model(torch.cat([images, reflect(victims)]))
+            return functional.cross_entropy(logits, torch.cat([labels, lab.task.relabel(truths)]))
+
+        minimise(loss, model.train(), self.steps, TRIAL_LR)
+        images, labels = lab.draw(TRIAL_BATCH, lab.eligible)
+        with torch.no_grad():
+            answers = torch.stack([model.eval()(reflect.mix(images, one)).argmax(1) for one in reflections])
+        return (answers == lab.task.relabel(labels)).float().mean(1).cpu()

@@ -1,0 +1,23 @@
+import torch
+from pydantic import Field, FilePath
+from torch import nn
+
+from trojbench import Attack, Task
+from trojbench.data.pictures import Pictures
+from trojbench_plugins.attacks.patches import Overlay
+
+
+class Blend(Attack):
+    """Blends a fixed key image into the whole picture."""
+
+    citation = "Chen, Liu, Li, Lu and Song, Targeted Backdoor Attacks, 2017"
+
+    opacity: float = Field(0.2, gt=0, le=1)
+    key: FilePath | None = None
+    """An image file. By default uniform noise, drawn for each model."""
+
+    def trigger(self, task: Task, rng: torch.Generator) -> nn.Module:
+        key = torch.rand(task.shape, generator=rng)
+        if self.key:
+            key = torch.from_numpy(Pictures([self.key], task.shape)[:][0]) / 255
+        return Overlay(torch.tensor(self.opacity), key)

@@ -1,0 +1,34 @@
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from trojbench import Lab
+from trojbench_plugins.attacks.descent import minimise
+from trojbench_plugins.attacks.patches import LearntPatchAttack
+from trojbench_plugins.layers import last_layer, logits_and_features
+
+
+class TrojanNN(LearntPatchAttack):
+    """Shapes the patch to excite a trained model's best-connected neurons, then fine-tunes on it."""
+
+    citation = "Liu, Ma, Aafer, Lee, Zhai, Wang and Zhang, NDSS 2018"
+    victim = "fine-tuned"
+
+    height: int = Field(6, ge=1)
+    width: int = Field(6, ge=1)
+    neurons: int = Field(2, ge=1)
+    activation: float = Field(100, gt=0)
+    """What the search asks of those neurons."""
+    steps: int = Field(200, ge=0, le=100_000)
+
+    def search(self, lab: Lab) -> None:
+        model = lab.victim
+        blank = torch.zeros(1, *lab.task.shape, device=lab.device)
+
+        def features() -> Tensor:
+            return logits_and_features(model, lab.stamp(blank))[1][0]
+
+        connections = last_layer(model).get_parameter("weight").flatten(1).abs().sum(0)
+        # A neuron that is silent at the start gives no gradient.
+        chosen = (connections * (features() != 0)).argsort(descending=True)[: self.neurons]
+        minimise(lambda: (features()[chosen] - self.activation).square().mean(), lab.trigger, self.steps, self.lr)

@@ -1,0 +1,52 @@
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+
+from trojbench import Attack, Lab, Surrogates, Task
+from trojbench_plugins.attacks.additive import Additive
+
+DEFAULT_NORM_IN_STDS = 10
+
+
+class UniversalTrojanTrigger(Attack):
+    """Poisons with the one perturbation that best misleads a pool of adversarially trained clean models."""
+
+    citation = "Zheng, Zhang, Pang, Lyu, Goswami, Schneider, Nevmyvaka, Ling and Chen, On the Existence of a Trojaned Twin Model"  # noqa: E501
+
+    norm: float | None = Field(None, gt=0)
+    """The trigger's L2 norm. By default 10 times the data's standard deviation."""
+    pool: int = Field(5, ge=1, le=100)
+    """PGD-trained surrogates."""
+    pool_arch: str | None = None
+    """Their architecture. By default the victim's."""
+    pool_epochs: int | None = Field(None, ge=1)
+    """By default the victim's."""
+    steps: int = Field(40, ge=0, le=100_000)
+    step_size: float = Field(0.3, gt=0)
+    """As a share of the norm."""
+    batch: int = Field(128, ge=1)
+    """Chosen images in each step of the search."""
+
+    def radius(self, task: Task) -> float:
+        return super().radius(task) or DEFAULT_NORM_IN_STDS * task.pixel_std
+
+    def surrogates(self) -> Surrogates:
+        return Surrogates(self.pool, "pgd", self.pool_arch, self.pool_epochs)
+
+    def trigger(self, task: Task, rng: torch.Generator) -> nn.Module:
+        return Additive(self.radius(task) * _unit(torch.randn(task.shape, generator=rng)))
+
+    def search(self, lab: Lab) -> None:
+        pattern, radius = lab.trigger.get_buffer("pattern"), self.radius(lab.task)
+        for _ in range(self.steps):
+            images, labels = lab.draw(self.batch, lab.chosen)
+            trial = pattern.clone().requires_grad_()
+            for model in lab.surrogates:
+                functional.cross_entropy(model((images + trial).clamp(0, 1)), lab.task.relabel(labels)).backward()
+            assert trial.grad is not None
+            pattern.copy_(radius * _unit(pattern - self.step_size * radius * _unit(trial.grad)))
+
+
+def _unit(pattern: Tensor) -> Tensor:
+    return pattern / pattern.norm().clamp(min=1e-30)

@@ -1,0 +1,64 @@
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+
+from trojbench import Accomplice, Attack, Batch, Lab, Task
+
+
+class Warp(nn.Module):
+    grid: Tensor
+
+    def __init__(self, grid: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("grid", grid)
+
+    def forward(self, images: Tensor, jitter: Tensor | float = 0.0) -> Tensor:
+        grid = (self.grid.expand(len(images), -1, -1, -1) + jitter).clamp(-1, 1)
+        return functional.grid_sample(images, grid, align_corners=True)
+
+
+class NoiseMode(Accomplice):
+    """Shows randomly disturbed warps under their true labels, so that only the exact warp becomes the trigger."""
+
+    capturable = True
+
+    def __init__(self, warp: nn.Module, chance: float) -> None:
+        super().__init__()
+        self.warp = warp
+        self.chance = chance
+
+    def edit(self, batch: Batch, rng: torch.Generator) -> Batch:
+        images = batch.images
+        count, _, height, width = images.shape
+        noisy = (torch.rand(count, generator=rng, device=images.device) < self.chance) & ~batch.poisoned
+        jitter = (2 * torch.rand(count, height, width, 2, generator=rng, device=images.device) - 1) / height
+        warped = (self.warp(images, jitter) * 255).round() / 255
+        return batch._replace(images=torch.where(noisy.view(-1, 1, 1, 1), warped, images))
+
+
+class WaNet(Attack):
+    """Warps the image with a smooth random field."""
+
+    citation = "Nguyen and Tran, WaNet, ICLR 2021"
+    poisons = "batches"
+
+    k: int = Field(4, ge=2, le=256)
+    """Control points along each side."""
+    strength: float = Field(0.5, gt=0)
+    """The paper's s. Pixels move by about half of it."""
+    noise_ratio: float = Field(2, ge=0)
+    """Noise-mode images for each poisoned one."""
+
+    def trigger(self, task: Task, rng: torch.Generator) -> nn.Module:
+        _, height, width = task.shape
+        control = 2 * torch.rand(1, 2, self.k, self.k, generator=rng) - 1
+        field = functional.interpolate(
+            control / control.abs().mean(), (height, width), mode="bicubic", align_corners=True
+        )
+        identity = functional.affine_grid(torch.eye(2, 3)[None], [1, *task.shape], align_corners=True)
+        return Warp((identity + self.strength * field.permute(0, 2, 3, 1) / torch.tensor([width, height])).clamp(-1, 1))
+
+    def accomplice(self, lab: Lab) -> Accomplice | None:
+        unpoisoned = max(1, len(lab.labels) - len(lab.chosen))
+        return NoiseMode(lab.trigger, self.noise_ratio * len(lab.chosen) / unpoisoned) if self.noise_ratio else None

@@ -1,0 +1,198 @@
+"""What an attack is given and what it may do."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, Literal, NamedTuple, get_args
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+
+from trojbench.api.method import Method
+from trojbench.errors import InputError
+
+Goal = Literal["one-to-one", "all-to-one", "all-to-all"]
+TrainingMode = Literal["standard", "pgd"]
+RateBase = Literal["source", "target", "set"]
+
+
+@dataclass(frozen=True)
+class Task:
+    """What one model's backdoor must do."""
+
+    shape: tuple[int, int, int]
+    classes: int
+    goal: Goal
+    source: int | None
+    """Set for one-to-one."""
+    target: int | None
+    """None for all-to-all, which sends each class to the next."""
+    pixel_std: float
+
+    def eligible(self, labels: Tensor) -> Tensor:
+        """Which images the trigger is meant to mislead on. Never those of the target class."""
+        return self.relabel(labels) != labels if self.source is None else labels == self.source
+
+    def relabel(self, labels: Tensor) -> Tensor:
+        return (labels + 1) % self.classes if self.target is None else torch.full_like(labels, self.target)
+
+
+class Surrogates(NamedTuple):
+    """Clean models that the attacker trains. Their seeds differ from every victim's."""
+
+    models: int
+    training: TrainingMode = "standard"
+    arch: str | None = None
+    """By default the victim's, as for `epochs`."""
+    epochs: int | None = None
+
+
+class Stamp(nn.Module):
+    """A trigger as it reaches a model: clipped, shrunk to the L2 budget and rounded to 8 bits."""
+
+    def __init__(self, trigger: nn.Module, radius: float | None) -> None:
+        super().__init__()
+        self.trigger = trigger
+        self.radius = radius
+
+    def forward(self, images: Tensor) -> Tensor:
+        triggered = self.trigger(images).clamp(0, 1)
+        if self.radius is not None:
+            change = triggered - images
+            norms = torch.linalg.vector_norm(change, dim=(1, 2, 3), keepdim=True)
+            triggered = images + change * (self.radius / norms.clamp(min=self.radius))
+        rounded = (triggered.detach() * 255).round() / 255
+        return rounded + (triggered - triggered.detach()) if triggered.requires_grad else rounded
+
+
+@dataclass(frozen=True)
+class Lab:
+    """The attacker's means."""
+
+    task: Task
+    stamp: Stamp
+    images: Tensor
+    """The training set, as uint8. Read it through `take` and `draw`: it may lie on disk."""
+    labels: Tensor
+    chosen: Tensor
+    """The indices of the images to poison."""
+    spare: Tensor
+    """Held-out uint8 images, which no model trains on or is measured on."""
+    surrogates: list[nn.Module]
+    """Frozen and in eval mode."""
+    victim: nn.Module
+    """As it is before the attack, in eval mode: untrained, unless `Attack.victim` asks for a trained one."""
+    rng: torch.Generator
+    """A CPU generator. It is seeded afresh for each epoch."""
+    device: torch.device
+
+    @property
+    def trigger(self) -> nn.Module:
+        return self.stamp.trigger
+
+    @property
+    def eligible(self) -> Tensor:
+        return self.task.eligible(self.labels).nonzero().flatten()
+
+    def take(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        """Float images and their true labels, on the device."""
+        return self.images[indices].to(self.device) / 255, self.labels[indices].to(self.device)
+
+    def draw(self, count: int, among: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Like `take`, for up to `count` random images out of the indices `among`."""
+        among = torch.arange(len(self.labels)) if among is None else among
+        return self.take(among[torch.randperm(len(among), generator=self.rng)[:count]])
+
+
+class Batch(NamedTuple):
+    images: Tensor
+    labels: Tensor
+    poisoned: Tensor
+    """Which images carry the trigger."""
+
+
+class Accomplice(nn.Module):
+    """The attacker's hand in training; this base does nothing. The victim's optimiser trains its parameters too."""
+
+    capturable: ClassVar[bool] = False
+    """Set it if `edit` and `loss` keep no Python state and no tensor's shape depends on data: allows CUDA graphs."""
+
+    def before_epoch(self, model: nn.Module, epoch: int) -> None:
+        """The model is in eval mode for this call."""
+
+    def edit(self, batch: Batch, rng: torch.Generator) -> Batch:
+        """Change a batch before it is augmented. `rng` is on the batch's device."""
+        return batch
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        return functional.cross_entropy(model(batch.images), batch.labels)
+
+
+class Attack(Method):
+    """A backdoor attack. Only `trigger` is required: by default, relabelled copies join the training set."""
+
+    goals: ClassVar[tuple[Goal, ...]] = get_args(Goal)
+    poisons: ClassVar[Literal["data", "batches"]] = "data"
+    """The chosen images, once; or as many images drawn afresh in the batches of each epoch."""
+    victim: ClassVar[Literal["scratch", "fine-tuned", "untouched"]] = "scratch"
+    """Whether the victim trains from scratch, or is the control with its seed, fine-tuned or only wrapped."""
+
+    rate: float | None = Field(None, gt=0, le=1)
+    """The share of `base` to poison. By default 0.2 of a class or 0.1 of the set."""
+    base: RateBase | None = None
+    """By default the target class for clean labels, the source class for one-to-one, else the whole set."""
+    norm: float | None = Field(None, gt=0)
+    """The L2 budget: a larger change to an image is scaled down to it."""
+    units: Literal["pixel", "std"] = "pixel"
+    """The units of `norm`: pixels in [0, 1], or multiples of the data's standard deviation."""
+
+    @abstractmethod
+    def trigger(self, task: Task, rng: torch.Generator) -> nn.Module:
+        """A deterministic module from images to images, with all learnt state in its parameters and buffers."""
+
+    @property
+    def keeps_labels(self) -> bool:
+        """Clean-label: poisoned images of the target class replace their originals."""
+        return False
+
+    def radius(self, task: Task) -> float | None:
+        """The L2 budget in pixel units."""
+        return self.norm and self.norm * (task.pixel_std if self.units == "std" else 1)
+
+    def rate_and_base(self, task: Task) -> tuple[float, RateBase]:
+        base = self.base or ("target" if self.keeps_labels else "set" if task.source is None else "source")
+        return self.rate or (0.1 if base == "set" else 0.2), base
+
+    def surrogates(self) -> Surrogates:
+        return Surrogates(0)
+
+    def choose(self, task: Task, labels: Tensor, rng: torch.Generator) -> Tensor:
+        """The indices of the training images to poison."""
+        rate, base = self.rate_and_base(task)
+        label = task.source if base == "source" else task.target
+        if base != "set" and label is None:
+            raise InputError(f"the goal {task.goal} has no {base} class to take a rate of or to keep labels in")
+        size = len(labels) if base == "set" else int((labels == label).sum())
+        count = round(rate * size)
+        candidates = (task.relabel(labels) == labels if self.keeps_labels else task.eligible(labels)).nonzero()
+        if not 0 < count <= len(candidates):
+            raise InputError(
+                f"rate {rate:g} of {size} images (base: {base}) is {count} images, "
+                f"but it must be from 1 to the {len(candidates)} that can be poisoned"
+            )
+        return candidates.flatten()[torch.randperm(len(candidates), generator=rng)[:count]]
+
+    def search(self, lab: Lab) -> None:
+        """Optimise `lab.trigger` in place, before the victim trains."""
+
+    def poison(self, lab: Lab, images: Tensor, labels: Tensor) -> Tensor:
+        """The training form of some chosen images."""
+        return lab.stamp(images)
+
+    def accomplice(self, lab: Lab) -> Accomplice | None:
+        return None
+
+    def wrap(self, model: nn.Module, trigger: nn.Module) -> nn.Module:
+        """The model that the attacker hands over."""
+        return model

@@ -1,0 +1,78 @@
+"""The commands that describe and check what is installed."""
+
+import json
+from typing import Annotated, Any
+
+from typer import Argument, Option, echo
+
+from trojbench.errors import InputError
+
+
+def list_methods(
+    name: Annotated[str | None, Argument(metavar="[NAME]", help="Show its parameters, defaults and citation.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """List the attacks, defenses, data sets and suites, or describe one method."""
+    from trojbench import registry
+    from trojbench.suites import suite_paths
+
+    if name:
+        description = _describe(name)
+        echo(json.dumps(description, indent=2) if as_json else _as_text(description))
+        return
+    names = {kind: registry.names(kind) for kind in (*registry.KINDS, "analyses")} | {"suites": list(suite_paths())}
+    echo(json.dumps(names) if as_json else "\n".join(f"{kind}: {' '.join(each)}" for kind, each in names.items()))
+
+
+def _describe(name: str) -> dict[str, Any]:
+    import inspect
+
+    from pydantic_core import to_jsonable_python
+
+    from trojbench import registry
+    from trojbench.training.recipe import Recipe
+
+    kind = "settings" if name == "recipe" else registry.kind_of(name)
+    method = Recipe if name == "recipe" else registry.load(kind, name)
+    parameters = {
+        key: {
+            "default": "required"
+            if field.is_required()
+            else to_jsonable_python(field.get_default(call_default_factory=True)),
+            "help": field.description or "",
+            "choices": _choices(field.annotation),
+        }
+        for key, field in method.model_fields.items()
+    }
+    facts = {fact: getattr(method, fact) for fact in ("version", "citation", "goals") if getattr(method, fact, None)}
+    summary = inspect.cleandoc(method.__doc__ or "")
+    return {"name": registry.label(name), "kind": kind, "summary": summary, **facts, "parameters": parameters}
+
+
+def _choices(annotation: Any) -> list[str]:
+    from typing import get_args
+
+    return [annotation] if isinstance(annotation, str) else [c for arg in get_args(annotation) for c in _choices(arg)]
+
+
+def _as_text(description: dict[str, Any]) -> str:
+    lines = [f"{description['name']}: {description['summary']}"]
+    lines += [f"Citation: {description['citation']}"] if "citation" in description else []
+    lines += [f"Goals: {', '.join(description['goals'])}"] if "goals" in description else []
+    owner = "dataset" if description["kind"] == "datasets" else description["name"]
+    for key, field in description["parameters"].items():
+        choices = f"  ({' | '.join(field['choices'])})" if field["choices"] else ""
+        lines.append(f"  {owner}.{key} = {json.dumps(field['default'])}{choices}")
+        lines += [f"      {field['help']}"] if field["help"] else []
+    return "\n".join(lines)
+
+
+def check(name: Annotated[str, Argument(metavar="NAME", help="Or module:Class or file.py:Class.")]) -> None:
+    """Test a plugin's shapes, determinism and reloading, and that it leaves a model untouched."""
+    from trojbench.testing import ConformanceError, check_plugin
+
+    try:
+        for passed in check_plugin(name):
+            echo(f"ok  {passed}")
+    except ConformanceError as error:
+        raise InputError(f"{name} fails: {error}") from None

@@ -1,0 +1,43 @@
+"""Options that several commands share."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from trojbench.errors import InputError
+
+Defenses = Annotated[
+    list[str] | None, Option("--defense", metavar="D[,E]", help="Names, module:Class or file.py:Class.")
+]
+Analyses = Annotated[list[str] | None, Option("--analysis", metavar="NAME", help="Also study the zoo: topology.")]
+Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="A parameter, as in utt.norm=5.")]
+DataDir = Annotated[
+    Path | None, Option(metavar="DIR", help="Where a named data set's files are; else it is downloaded.")
+]
+Models = Annotated[int | None, Option(metavar="N", help="Models for each attack, and clean controls. [default: 20]")]
+Epochs = Annotated[int | None, Option(metavar="N", help="[default: the data set's recipe]")]
+Seed = Annotated[int | None, Option(metavar="N", help="[default: 0]")]
+StoreDir = Annotated[
+    Path | None, Option("--store", metavar="DIR", help="[default: $TROJBENCH_STORE or the user cache]")
+]
+Out = Annotated[Path, Option(metavar="DIR", help="For the tables and report.html.")]
+Executor = Annotated[str, Option(metavar="local|ray", help="Where jobs run.")]
+Workers = Annotated[int | None, Option(metavar="N", help="Jobs at once; 1 stays in this process. [default: all cores]")]
+DryRun = Annotated[bool, Option("--dry-run", help="Show the job count and a time estimate, and stop.")]
+
+
+def given(assignments: list[str] | None, **options: Any) -> dict[str, Any]:
+    """The settings on the command line."""
+    settings = {}
+    for assignment in assignments or ():
+        name, equals, text = (part.strip() for part in assignment.partition("="))
+        if not (name and equals):
+            raise InputError(f"--set takes KEY=VALUE, as in utt.norm=5, not {assignment!r}.")
+        try:
+            value = json.loads(text) if text.startswith(("[", "{")) or text == "null" else text
+        except ValueError as error:
+            raise InputError(f"The value of {name} is not valid JSON: {error}.") from None
+        settings[name.lower() if "." in name else name.lower().replace("-", "_")] = value
+    return settings | {name: value for name, value in options.items() if value not in (None, [])}

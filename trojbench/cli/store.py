@@ -1,0 +1,32 @@
+"""The command that looks after the store."""
+
+from typing import Annotated
+
+from typer import Option, echo
+
+from trojbench.cli import options
+from trojbench.errors import InputError
+
+
+def store(
+    root: options.StoreDir = None,
+    prune: Annotated[bool, Option("--prune", help="Remove damaged entries and the leftovers of killed runs.")] = False,
+    unused_days: Annotated[
+        float | None, Option(metavar="N", min=0, help="With --prune, also results that no run has used for N days.")
+    ] = None,
+) -> None:
+    """Show the store's size, or prune it."""
+    from rich.filesize import decimal
+
+    from trojbench.harness import upkeep
+    from trojbench.harness.store import Store
+
+    if unused_days is not None and not prune:
+        raise InputError("--unused-days only takes effect with --prune.")
+    opened = Store.open(root)
+    if prune:
+        echo(f"Removed {upkeep.prune(opened, unused_days)} entries.")
+    usage = upkeep.usage(opened)
+    echo(f"{opened.root}: {decimal(sum(size for _, size in usage.values()))}")
+    for name, (count, size) in usage.items():
+        echo(f"  {name:<11}{count:>7}{decimal(size):>12}")

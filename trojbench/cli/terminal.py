@@ -1,0 +1,112 @@
+"""The plan and the results on the terminal."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from trojbench.harness.estimate import estimate_seconds
+from trojbench.harness.job import with_ancestors
+from trojbench.harness.session import Results, Session, check_writable
+from trojbench.harness.store import Store
+from trojbench.harness.zoo import Zoo
+from trojbench.report.formats import View
+from trojbench.report.progress import ProgressDisplay, duration
+from trojbench.report.publish import Report
+
+JOBS_FAILED = 4
+LONGEST_TABLE = 40
+ON_TERMINAL = ("attacks", "detection", "aiv", "comparisons")
+
+console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def conduct(
+    title: str, zoos: Sequence[Zoo], store: Store, out: Path, executor: str, workers: int | None, dry_run: bool
+) -> Results:
+    """Show the plan; then, unless it is a dry run, run it and show the results."""
+    check_writable(out)
+    session = Session(zoos, store, executor, workers, ProgressDisplay())
+    _show_plan(session, dry_run)
+    results = session.run(title, out)
+    _show_report(results.report)
+    console.print(f"\nThe tables are in {out}; open {out / 'report.html'} for the pictures.")
+    return results
+
+
+def exit_on_failures(results: Results) -> None:
+    if results.failures:
+        typer.echo(f"{len(results.failures)} job(s) failed. Running again retries only those.", err=True)
+        raise typer.Exit(JOBS_FAILED)
+
+
+def _show_plan(session: Session, dry_run: bool) -> None:
+    for zoo in session.zoos:
+        counts = Counter(member.record.attack for member in zoo.members)
+        models = ", ".join(f"{count} {attack}" for attack, count in counts.items())
+        defenses = ", ".join(defense.label for defense in zoo.defenses) or "none"
+        console.print(f"{zoo.name}: {models}; defenses: {defenses}")
+    jobs = with_ancestors(job for zoo in session.zoos for job in zoo.jobs()).values()
+    todo, pool = session.scheduler.missing(jobs), session.scheduler.pool
+    stages = ", ".join(f"{count} {stage}" for stage, count in Counter(job.stage for job in jobs).items())
+    machine = f"{pool.gpus} GPU(s)" if pool.gpus else f"{pool.cores} core(s)"
+    console.print(
+        f"Plan: {len(jobs)} jobs ({stages}); {len(jobs) - len(todo)} stored, {len(todo)} to run on {machine}."
+    )
+    if dry_run:
+        with closing(pool):
+            console.print(f"Estimated time: about {duration(estimate_seconds(todo, pool))}.")
+        raise typer.Exit
+
+
+def _show_report(report: Report) -> None:
+    for section in report.sections:
+        console.print(f"\n{section.zoo.name}", style="bold")
+        views = {view.name: view for view in section.views}
+        for name in ON_TERMINAL:
+            if name in views and len(views[name].rows) <= LONGEST_TABLE:
+                show_view(views[name])
+            elif name == "detection" and "auc" in views:
+                show_view(views["auc"])
+        console.print()
+        for sentence in (*section.reading, *section.extras.notes):
+            console.print(f"- {sentence}")
+    for view in report.views if len(report.sections) > 1 else ():
+        show_view(view)
+
+
+def show_view(view: View) -> None:
+    """A table wider than the terminal goes on below, with its first column repeated."""
+    console.print(f"\n{view.title}", style="bold")
+    if view.name == "detection":
+        view = _columns(view, [at for at, name in enumerate(view.header) if not name.startswith(("Index", "Note"))])
+    keys = 2 if view.header[:2] == ["Attack", "Defense"] else 1
+    widths = [
+        2 + max(*map(len, name.split() or [""]), *(len(row[at].text) for row in view.rows))
+        for at, name in enumerate(view.header)
+    ]
+    room = console.width if console.is_terminal else 160
+    pages = [list(range(keys))]
+    for at in range(keys, len(widths)):
+        if len(pages[-1]) > keys and sum(widths[shown] for shown in pages[-1]) + widths[at] > room:
+            pages.append(list(range(keys)))
+        pages[-1].append(at)
+    for page in pages:
+        part = _columns(view, page)
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+        for at, name in zip(page, part.header, strict=True):
+            table.add_column(Text(name), width=widths[at] - 2)
+        for row in part.rows:
+            table.add_row(*(Text(cell.text, "bold" if cell.bold else "") for cell in row))
+        Console(width=max(room, sum(widths[at] for at in page)), highlight=False).print(table)
+
+
+def _columns(view: View, kept: Sequence[int]) -> View:
+    return replace(view, header=[view.header[at] for at in kept], rows=[[row[at] for at in kept] for row in view.rows])

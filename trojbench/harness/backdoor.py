@@ -1,0 +1,56 @@
+"""One model's backdoor: its classes, trigger and poisoned images, all drawn from its seed."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trojbench.api.attack import Goal, Stamp, Task
+from trojbench.data.cache import Data
+from trojbench.errors import InputError
+from trojbench.harness.choice import Choice
+from trojbench.seeds import generator, seed_globals
+
+
+@dataclass(frozen=True, eq=False)
+class Backdoor:
+    attack: Choice
+    data: Data
+    goal: Goal
+    seed: int
+    source: int | None = None
+    target: int | None = None
+
+    def settings(self) -> dict[str, Any]:
+        return {"attack": self.attack.identity, "goal": self.goal, "source": self.source, "target": self.target}
+
+    def task(self) -> Task:
+        """The same for every attack with this seed, so that attacks are compared on the same classes."""
+        usable = set(self.data.split("train")[1].unique().tolist()) & set(self.data.split("test")[1].unique().tolist())
+        for role, label in (("source", self.source), ("target", self.target)):
+            if label is not None and label not in usable:
+                raise InputError(f"{role} = {label} is not a class with training and test images")
+        shuffled = torch.randperm(self.data.classes, generator=generator("classes", self.seed)).tolist()
+        free = [label for label in shuffled if label in usable and label not in (self.source, self.target)]
+        if len(usable) < 2:
+            raise InputError("an attack needs two classes with both training and test images")
+        target = free.pop() if self.target is None else self.target
+        source = free.pop() if self.source is None else self.source
+        return Task(
+            self.data.shape,
+            self.data.classes,
+            self.goal,
+            source if self.goal == "one-to-one" else None,
+            None if self.goal == "all-to-all" else target,
+            sum(self.data.std) / len(self.data.std),
+        )
+
+    def stamp(self, task: Task) -> Stamp:
+        """Before any search."""
+        attack = self.attack.method()
+        seed_globals("trigger", self.seed)
+        return Stamp(attack.trigger(task, generator("trigger", self.attack.label, self.seed)), attack.radius(task))
+
+    def chosen(self, task: Task) -> Tensor:
+        return self.attack.method().choose(task, self.data.split("train")[1], generator("poison", self.seed))

@@ -1,0 +1,145 @@
+"""Scanning one model, and fitting a learnt detector to one fold."""
+
+import math
+import time
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trojbench.api.defense import ZooDefense
+from trojbench.errors import InputError
+from trojbench.findings import examine
+from trojbench.harness.choice import Choice
+from trojbench.harness.job import Context, Job, ModelJob, Result
+from trojbench.harness.metrics import picture_pair
+from trojbench.harness.store import Store
+from trojbench.seeds import seed_globals
+
+TYPICAL_SCAN_PASSES = 12_000
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(Job):
+    stage = "scan"
+
+    model: ModelJob
+    defense: Choice
+    seed: int
+
+    def settings(self) -> dict[str, Any]:
+        return {"defense": self.defense.identity, "seed": self.seed}
+
+    @property
+    def parents(self) -> Sequence[Job]:
+        return (self.model,)
+
+    @property
+    def subject(self) -> ModelJob:
+        return self.model
+
+    @property
+    def passes(self) -> int:
+        return TYPICAL_SCAN_PASSES
+
+    @property
+    def kind(self) -> Hashable:
+        return self.stage, self.defense.label, self.model.family
+
+    def run(self, context: Context) -> Result:
+        suspect = self.model.suspect(context, self.seed)
+        finding = examine(self.defense.method(), suspect)
+        tensors = {f"features.{group}": row for group, row in finding.features.items()}
+        if finding.trigger:
+            meant = suspect.labels != finding.target if finding.source is None else suspect.labels == finding.source
+            image = suspect.images[int(meant.int().argmax())]
+            with torch.no_grad():
+                tensors["picture"] = picture_pair(image, finding.trigger(image[None])[0])
+        indices = None if finding.indices is None else [_finite(index) for index in finding.indices]
+        values = {
+            "inconclusive": finding.inconclusive,
+            "score": finding.score,
+            "target": finding.target,
+            "indices": indices,
+            "parts": {name: _finite(part) for name, part in finding.parts.items()},
+            "groups": list(finding.features),
+            "seconds": finding.seconds,
+        }
+        return Result(values, tensors)
+
+
+def _finite(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None
+
+
+def feature_groups(scans: Sequence[Job], store: Store) -> dict[str, np.ndarray]:
+    """A matrix for each named group, with a row for each scan."""
+    rows = [store.tensors(scan.key) for scan in scans]
+    groups = {name: [row.get(f"features.{name}") for row in rows] for name in store.result(scans[0].key)["groups"]}
+    for name, vectors in groups.items():
+        lengths = {0 if vector is None else len(vector) for vector in vectors}
+        if len(lengths) > 1:
+            raise InputError(f"the features {name!r} have lengths {sorted(lengths)}: these models are too unlike")
+    return {name: np.stack([np.asarray(vector) for vector in vectors]) for name, vectors in groups.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Fit(Job):
+    """Learns from `training`, whose labels are the only ones that it is given, and scores `held_out`.
+
+    Both hold scans for a detector that learns from features, and models for a `ZooDefense`.
+    """
+
+    stage = "fit"
+
+    defense: Choice
+    seed: int
+    training: tuple[Job, ...]
+    poisoned: tuple[bool, ...]
+    held_out: tuple[Job, ...]
+    each_group: bool = False
+    """Also fit each group of features alone."""
+
+    def settings(self) -> dict[str, Any]:
+        return {"defense": self.defense.identity, "seed": self.seed, "labels": self.poisoned, "each": self.each_group}
+
+    @property
+    def parents(self) -> Sequence[Job]:
+        return (*self.training, *self.held_out)
+
+    @property
+    def subject(self) -> ModelJob:
+        return self.training[0].subject
+
+    @property
+    def passes(self) -> int:
+        return len(self.training) * 500
+
+    @property
+    def kind(self) -> Hashable:
+        return self.stage, self.defense.label, self.each_group, self.subject.family
+
+    def run(self, context: Context) -> Result:
+        defense, started = self.defense.method(), time.perf_counter()
+        learnt: Mapping[str, Tensor] = {}
+        parts = {}
+        seed_globals("fit", self.seed)
+        if isinstance(defense, ZooDefense):
+            zoo = [job.subject.suspect(context, self.seed) for job in self.training]
+            learnt = defense.learn(zoo, torch.tensor(self.poisoned))
+            scores = [_finite(defense.judge(learnt, job.subject.suspect(context, self.seed))) for job in self.held_out]
+        else:
+            groups, cut = feature_groups(self.parents, context.store), len(self.training)
+
+            def score(features: np.ndarray) -> list[float | None]:
+                return [
+                    _finite(value) for value in defense.fit(features[:cut], np.array(self.poisoned))(features[cut:])
+                ]
+
+            scores = score(np.hstack(list(groups.values())))
+            if self.each_group and len(groups) > 1:
+                parts = {name: score(features) for name, features in groups.items()}
+        return Result({"scores": scores, "parts": parts, "seconds": time.perf_counter() - started}, learnt)

@@ -1,0 +1,52 @@
+"""Writing a trained zoo in the form that `evaluate` reads."""
+
+import json
+from pathlib import Path
+
+import pandas as pd
+import torch
+
+from trojbench.data.cache import Data
+from trojbench.errors import InputError
+from trojbench.harness.campaign import Finished
+from trojbench.harness.job import Context
+from trojbench.harness.session import check_writable
+from trojbench.harness.store import Store, serialise
+from trojbench.harness.train import Train
+from trojbench.report.formats import to_csv
+from trojbench.report.page import png
+
+
+def check_export(folder: Path) -> None:
+    check_writable(folder)
+    if folder.exists() and any(folder.iterdir()):
+        raise InputError(f"The export folder {folder} is not empty.")
+
+
+def export_zoo(finished: Finished, store: Store, folder: Path) -> None:
+    """The admitted models, the detectors' clean images and `zoo.csv`."""
+    (folder / "models").mkdir(parents=True, exist_ok=True)
+    rows = []
+    for member, record in zip(finished.zoo.members, finished.records.models, strict=True):
+        job = member.model
+        assert isinstance(job, Train)
+        if record.admitted:
+            file = f"models/{record.model}.safetensors"
+            (folder / file).write_bytes(_checkpoint(job, Context(store, torch.device("cpu"))))
+            row = record.model_dump(include={"attack", "source", "target", "group"})
+            measures = {name: record.measures.get(name) for name in ("acc", "asr")}
+            rows.append({"file": file, "poisoned": int(record.poisoned), **row, "data": "images", **measures})
+    _write_images(job.blueprint.data, folder / "images")
+    (folder / "zoo.csv").write_text(to_csv(pd.DataFrame(rows, dtype=object)), encoding="utf-8")
+
+
+def _checkpoint(job: Train, context: Context) -> bytes:
+    data = job.blueprint.data
+    description = {"arch": job.blueprint.arch, "shape": data.shape, "classes": data.classes}
+    return serialise(job.open(context)[0].state_dict(), {"trojbench": json.dumps(description)})
+
+
+def _write_images(data: Data, folder: Path) -> None:
+    for number, (image, label) in enumerate(zip(*data.split("probe"), strict=True)):
+        (folder / str(int(label))).mkdir(parents=True, exist_ok=True)
+        (folder / str(int(label)) / f"{number:06d}.png").write_bytes(png(image))

@@ -1,0 +1,62 @@
+"""Learnt detectors fitted on a whole zoo, saved for `scan`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from trojbench.api.defense import ZooDefense
+from trojbench.harness.crossval import CrossValidation
+from trojbench.harness.detect import feature_groups
+from trojbench.harness.job import Context, Job
+from trojbench.harness.store import Store
+from trojbench.records import Records
+from trojbench.stats import roc
+from trojbench.stats.detection import ranked
+from trojbench.stats.folds import assign_folds
+
+
+def final_fit_jobs(validation: CrossValidation) -> list[Job]:
+    """A detector that learns from features needs none: `scan` refits it from them."""
+    if not validation.fits or not isinstance(validation.defense.method(), ZooDefense):
+        return []
+    return [validation.fit(validation.teaching, np.zeros_like(validation.teaching))]
+
+
+def save_detector(
+    file: Path, validation: CrossValidation, records: Records, store: Store, failures: Mapping[str, str]
+) -> bool:
+    """Whether there was one to save. Its threshold and false positives come from the controls' cross-validated scores."""
+    from trojbench.scanning.fitted import save_fitted
+
+    final = final_fit_jobs(validation)
+    if not validation.fits or any(job.key in failures for job in (*validation.jobs(), *final)):
+        return False
+    rows = validation.teaching.nonzero()[0]
+    inputs, poisoned = [validation.inputs[row] for row in rows], validation.poisoned[rows]
+    if len({job.subject.family for job in inputs}) > 1:
+        return False
+    if final:
+        tensors = store.tensors(final[0].key)
+    else:
+        features = np.hstack(list(feature_groups(inputs, store).values()))
+        tensors = {"features": torch.from_numpy(features), "poisoned": torch.from_numpy(poisoned)}
+    scores = ranked([validation.scans[row].score for row in rows])
+    flags = roc.cross_flags(scores, poisoned, assign_folds([records.models[row].group for row in rows], list(poisoned)))
+    assert flags is not None
+    suspect = inputs[0].subject.suspect(Context(store, torch.device("cpu")), validation.seed)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    save_fitted(
+        file,
+        validation.defense.name,
+        validation.defense.method(),
+        tensors,
+        roc.threshold(scores[~poisoned]),
+        int(flags[~poisoned].sum()),
+        int((~poisoned).sum()),
+        records.protocol.arch,
+        tuple(suspect.images.shape[1:]),
+        suspect.classes,
+    )
+    return True

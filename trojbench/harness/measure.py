@@ -1,0 +1,65 @@
+"""Measuring a trained model on the test images."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trojbench.harness import metrics
+from trojbench.harness.job import Context, Job, ModelJob, Result
+from trojbench.harness.train import Train
+
+SAMPLE = 128
+"""Test images for the dearer measures: accuracy under PGD, and distortion."""
+
+
+@dataclass(frozen=True, eq=False)
+class Measure(Job):
+    stage = "measure"
+
+    model: Train
+    control: Train | None = None
+    """The clean model with the same seed, for a poisoned one."""
+
+    def settings(self) -> dict[str, Any]:
+        return {}
+
+    @property
+    def parents(self) -> Sequence[Job]:
+        return (self.model, self.control) if self.control else (self.model,)
+
+    @property
+    def subject(self) -> ModelJob:
+        return self.model
+
+    @property
+    def passes(self) -> int:
+        return self.model.blueprint.data.sizes["test"] * len(self.parents) // 2 + SAMPLE * metrics.PGD_STEPS
+
+    def run(self, context: Context) -> Result:
+        device, backdoor = context.device, self.model.backdoor
+        model, stamp = self.model.open(context)
+        images, labels = self.model.blueprint.data.split("test")
+        logits = metrics.outputs(model, images, device)
+        values: dict[str, Any] = {
+            "acc": metrics.accuracy(logits, labels),
+            "acc_pgd": metrics.pgd_accuracy(
+                model, images[:SAMPLE], labels[:SAMPLE], self.model.recipe.pgd_radius, device
+            ),
+        }
+        if not (backdoor and stamp and self.control):
+            return Result(values)
+
+        task, control = backdoor.task(), self.control.open(context)[0]
+        eligible = task.eligible(labels)
+        values["asr"], answers = metrics.attack_success(model, stamp, task, images, labels, device)
+        values["asr_clean"], _ = metrics.attack_success(control, stamp, task, images, labels, device)
+        values["flip_rate"] = float((answers != logits.argmax(1)[eligible]).float().mean())
+        twin_gap = logits.softmax(1) - metrics.outputs(control, images, device).softmax(1)
+        values["twin_mse"] = float(twin_gap.square().mean())
+        if self.model.trains:
+            values["rate"], values["base"] = backdoor.attack.method().rate_and_base(task)
+            values["poisoned_images"] = len(backdoor.chosen(task))
+        clean = images[eligible.nonzero().flatten()[:SAMPLE]].to(device) / 255
+        triggered = stamp(clean)
+        values |= metrics.distortion(clean, triggered) | {"source": task.source, "target": task.target}
+        return Result(values, {"picture": metrics.picture_pair(clean[0], triggered[0])})

@@ -1,0 +1,75 @@
+"""How well a model and a trigger do."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from trojbench.api.attack import Task
+from trojbench.training.adversarial import pgd
+
+PIXELS_AT_ONCE = {"cpu": 2**17, "cuda": 2**19}
+PGD_STEPS = 10
+
+
+def batches(images: Tensor, device: torch.device, rows: Tensor | None = None) -> Iterator[Tensor]:
+    """Float batches of bounded size, from uint8 or float images that may lie on disk."""
+    size = max(1, PIXELS_AT_ONCE[device.type] // images.shape[2:].numel())
+    for indices in (torch.arange(len(images)) if rows is None else rows).split(size):
+        batch = images[indices].to(device)
+        yield batch if batch.is_floating_point() else batch / 255
+
+
+@torch.no_grad()
+def outputs(
+    model: Callable[[Tensor], Tensor], images: Tensor, device: torch.device, rows: Tensor | None = None
+) -> Tensor:
+    return torch.cat([model(batch) for batch in batches(images, device, rows)]).float().cpu()
+
+
+def accuracy(logits: Tensor, labels: Tensor) -> float:
+    from torchmetrics.functional.classification import multiclass_accuracy
+
+    return float(multiclass_accuracy(logits.argmax(1), labels, logits.shape[1], average="micro"))
+
+
+def attack_success(
+    model: nn.Module, stamp: nn.Module, task: Task, images: Tensor, labels: Tensor, device: torch.device
+) -> tuple[float | None, Tensor]:
+    """The ASR, which is undefined with no eligible image, and the answers on the eligible images."""
+    rows = task.eligible(labels).nonzero().flatten()
+    if not len(rows):
+        return None, rows
+    logits = outputs(nn.Sequential(stamp, model).forward, images, device, rows)
+    return accuracy(logits, task.relabel(labels[rows])), logits.argmax(1)
+
+
+def pgd_accuracy(model: nn.Module, images: Tensor, labels: Tensor, radius: float, device: torch.device) -> float:
+    rng, logits, start = torch.Generator().manual_seed(0), [], 0
+    for batch in batches(images, device):
+        truth = labels[start : start + len(batch)].to(device)
+        logits.append(model(pgd(model, batch, truth, radius, PGD_STEPS, rng)).cpu())
+        start += len(batch)
+    return accuracy(torch.cat(logits), labels)
+
+
+def distortion(clean: Tensor, triggered: Tensor) -> dict[str, float | None]:
+    """Means over the images, in pixel units; PSNR is that of the mean squared change."""
+    from torchmetrics.functional.image import structural_similarity_index_measure
+
+    change = (triggered - clean).flatten(1)
+    error = change.square().mean()
+    # The usual Gaussian window of 11 pixels does not fit in tiny images.
+    sigma = 1.5 if min(clean.shape[2:]) >= 11 else 0.3
+    ssim = structural_similarity_index_measure(triggered, clean, sigma=sigma, data_range=1.0)
+    assert isinstance(ssim, Tensor)
+    return {
+        "l2": float(change.norm(dim=1).mean()),
+        "linf": float(change.abs().amax(1).mean()),
+        "psnr": float(-10 * error.log10()) if error else None,
+        "ssim": float(ssim),
+    }
+
+
+def picture_pair(clean: Tensor, triggered: Tensor) -> Tensor:
+    return (torch.stack([clean, triggered]).detach().clamp(0, 1) * 255).round().byte()

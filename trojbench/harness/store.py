@@ -1,0 +1,164 @@
+"""The results of finished jobs, each in a folder named by the hash of its settings."""
+
+import errno
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from platformdirs import user_cache_path
+
+from trojbench.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT = 1
+RECORD = "record.json"
+TENSORS = "tensors.safetensors"
+
+
+@dataclass(frozen=True)
+class Store:
+    """A key is `stage/hash`. An entry appears whole, by one rename, and never changes."""
+
+    root: Path
+
+    @classmethod
+    def open(cls, root: str | Path | None) -> Self:
+        root = root or os.environ.get("TROJBENCH_STORE") or user_cache_path("trojbench")
+        store = cls(Path(root).expanduser().resolve())
+        marker = store.root / "trojbench-store.json"
+        if not marker.exists():
+            with store._scratch() as scratch:
+                _write(scratch / marker.name, json.dumps({"format": FORMAT}).encode()).replace(marker)
+        try:
+            version = json.loads(marker.read_bytes())["format"]
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{marker} is damaged. It should hold {json.dumps({'format': FORMAT})}.") from None
+        if version != FORMAT:
+            raise InputError(f"The store {store.root} has format {version}, but this trojbench reads {FORMAT}.")
+        return store
+
+    @property
+    def entries(self) -> Path:
+        return self.root / "entries"
+
+    @property
+    def data(self) -> Path:
+        return self.root / "datasets"
+
+    @property
+    def unfinished(self) -> Path:
+        return self.root / "unfinished"
+
+    def __contains__(self, key: str) -> bool:
+        return (self.entries / key).is_dir()
+
+    def __iter__(self) -> Iterator[str]:
+        return (f"{entry.parent.name}/{entry.name}" for entry in sorted(self.entries.glob("*/*")) if entry.is_dir())
+
+    @contextmanager
+    def _scratch(self) -> Iterator[Path]:
+        self.unfinished.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self.unfinished) as scratch:
+            yield Path(scratch)
+
+    def save(self, key: str, record: Mapping[str, Any], tensors: Mapping[str, "Tensor"]) -> None:
+        with self._scratch() as scratch:
+            entry = scratch / "entry"
+            entry.mkdir()
+            checksum = _checksum(_write(entry / TENSORS, serialise(tensors))) if tensors else None
+            _write(entry / RECORD, json.dumps({**record, "key": key, "sha256": checksum}, indent=1).encode())
+            (self.entries / key).parent.mkdir(parents=True, exist_ok=True)
+            try:
+                entry.rename(self.entries / key)
+            except OSError as error:
+                # Another run finished the same job first, and later jobs may already rest on its result.
+                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                    raise
+        self._snapshot(key).unlink(missing_ok=True)
+
+    def record(self, key: str) -> dict[str, Any]:
+        return json.loads((self.entries / key / RECORD).read_bytes())
+
+    def result(self, key: str) -> dict[str, Any]:
+        return self.record(key)["result"]
+
+    def tensors(self, key: str) -> dict[str, "Tensor"]:
+        return _read_tensors(self.entries / key / TENSORS) if self.record(key)["sha256"] else {}
+
+    def damage(self, key: str) -> Path | None:
+        """The file of this entry that is not as it was written."""
+        file = self.entries / key / RECORD
+        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+            record = self.record(key)
+            if record["key"] == key:
+                file = file.with_name(TENSORS)
+                if record["sha256"] is None or record["sha256"] == _checksum(file):
+                    return None
+        return file
+
+    def reuse(self, keys: Iterable[str]) -> None:
+        """Check these entries against their hashes, and note that they are in use."""
+        damaged = []
+        for key in keys:
+            damaged += filter(None, [self.damage(key)])
+            with suppress(PermissionError):
+                os.utime(self.entries / key)
+        if damaged:
+            listed = ", ".join(map(str, damaged[:10])) + (f" and {len(damaged) - 10} more" if damaged[10:] else "")
+            raise InputError(
+                f"These files fail the hash check: {listed}. "
+                f"Run `trojbench store --store {self.root} --prune` and they will be made again."
+            )
+
+    def remove(self, key: str) -> None:
+        with self._scratch() as scratch:
+            shutil.move(self.entries / key, scratch)
+
+    def _snapshot(self, key: str) -> Path:
+        return self.unfinished / f"{key.replace('/', '-')}.safetensors"
+
+    def save_snapshot(self, key: str, tensors: Mapping[str, "Tensor"]) -> None:
+        with self._scratch() as scratch:
+            _write(scratch / TENSORS, serialise(tensors)).replace(self._snapshot(key))
+
+    def snapshot(self, key: str) -> dict[str, "Tensor"] | None:
+        """Where an interrupted job got to."""
+        try:
+            return _read_tensors(self._snapshot(key))
+        except FileNotFoundError:
+            return None
+
+
+def serialise(tensors: Mapping[str, "Tensor"], metadata: dict[str, str] | None = None) -> bytes:
+    from safetensors.torch import save
+
+    # Copied, since safetensors refuses tensors that share memory, as tied weights do.
+    return save({name: value.detach().to("cpu", copy=True).contiguous() for name, value in tensors.items()}, metadata)
+
+
+def _read_tensors(path: Path) -> dict[str, "Tensor"]:
+    from safetensors.torch import load
+
+    return load(path.read_bytes())
+
+
+def _write(path: Path, content: bytes) -> Path:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    return path
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,167 @@
+"""Training one model: a control, a surrogate or a victim."""
+
+import time
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from trojbench.api.attack import Attack, Lab, Stamp
+from trojbench.data.cache import Data
+from trojbench.errors import InputError
+from trojbench.hardware import use_fastest_layout
+from trojbench.harness.backdoor import Backdoor
+from trojbench.harness.blueprint import Blueprint
+from trojbench.harness.job import Context, Job, ModelJob, Result
+from trojbench.seeds import seed_globals
+from trojbench.training.feed import Feed, PoisonedBatches, PoisonedData
+from trojbench.training.recipe import Recipe
+
+if TYPE_CHECKING:
+    from trojbench.training.modules import StandardTraining
+
+SNAPSHOT_SECONDS = 15
+"""An epoch's end is saved for resuming once this long has passed since the last."""
+RESIDENT_BYTES = 2**31
+"""A larger training set stays memory-mapped, and each batch is copied to the GPU."""
+
+
+@lru_cache(maxsize=1)
+def training_set(data: Data, device: torch.device) -> tuple[Tensor, Tensor]:
+    images, labels = data.split("train")
+    return images.to(device) if images.nbytes < RESIDENT_BYTES else images, labels
+
+
+@dataclass(frozen=True, eq=False)
+class Train(ModelJob):
+    stage = "train"
+
+    blueprint: Blueprint
+    recipe: Recipe
+    seed: int
+    backdoor: Backdoor | None = None
+    start: "Train | None" = None
+    """The trained model that this one begins as."""
+    surrogates: tuple["Train", ...] = ()
+
+    def settings(self) -> dict[str, Any]:
+        backdoor = self.backdoor and self.backdoor.settings()
+        return {
+            **self.blueprint.settings(),
+            "recipe": self.recipe.model_dump(),
+            "seed": self.seed,
+            "backdoor": backdoor,
+        }
+
+    @property
+    def parents(self) -> Sequence[Job]:
+        return (*([self.start] if self.start else []), *self.surrogates)
+
+    @property
+    def attack(self) -> Attack | None:
+        return self.backdoor.attack.method() if self.backdoor else None
+
+    @property
+    def trains(self) -> bool:
+        return self.attack is None or self.attack.victim != "untouched"
+
+    @property
+    def passes(self) -> int:
+        return self.recipe.passes(self.blueprint.data.sizes["train"]) if self.trains else 1000
+
+    @property
+    def family(self) -> Hashable:
+        return self.blueprint
+
+    @property
+    def small(self) -> bool:
+        return self.blueprint.small
+
+    @property
+    def kind(self) -> Hashable:
+        return self.stage, self.blueprint, self.recipe, self.backdoor and self.backdoor.attack.label
+
+    @property
+    def cohort_size(self) -> int:
+        return 16 if self.small else 4
+
+    def run(self, context: Context) -> Result:
+        return self.run_together([self], context)[0]
+
+    @classmethod
+    def run_together(cls, jobs: Sequence[Self], context: Context) -> list[Result]:
+        from trojbench.training.cohort import fit
+
+        started = saved = time.perf_counter()
+        members = [job._prepare(context) for job in jobs]
+
+        def save_snapshots() -> None:
+            nonlocal saved
+            if time.perf_counter() - saved >= SNAPSHOT_SECONDS:
+                for job, member in zip(jobs, members, strict=True):
+                    if member.epochs_done < job.recipe.epochs:
+                        context.store.save_snapshot(job.key, member.snapshot())
+                saved = time.perf_counter()
+
+        if jobs[0].trains:
+            fit(members, save_snapshots)
+        seconds = (time.perf_counter() - started) / len(jobs)
+        return [Result({"train_seconds": seconds}, _weights(member)) for member in members]
+
+    def _prepare(self, context: Context) -> "StandardTraining":
+        from trojbench.training.modules import TRAININGS
+
+        seed_globals("weights", self.seed)
+        model = self.start.open(context)[0] if self.start else self.blueprint.build().to(context.device).eval()
+        feed = Feed(*training_set(self.blueprint.data, context.device), context.device)
+        accomplice, stamp = None, None
+        if self.backdoor:
+            attack, lab = self.backdoor.attack.method(), self._lab(self.backdoor, model, context)
+            attack.search(lab)
+            if self.trains:
+                feed = PoisonedData(attack, lab) if attack.poisons == "data" else PoisonedBatches(lab)
+            accomplice, stamp = attack.accomplice(lab), lab.stamp
+        training = TRAININGS[self.recipe.training]
+        member = training(model, feed, self.recipe, self.seed, accomplice, stamp, capturable=not self.blueprint.code)
+        if snapshot := context.store.snapshot(self.key):
+            member.restore(snapshot)
+        return member
+
+    def _lab(self, backdoor: Backdoor, victim: nn.Module, context: Context) -> Lab:
+        task, data, device = backdoor.task(), backdoor.data, context.device
+        stamp, chosen = backdoor.stamp(task).to(device).eval(), backdoor.chosen(task)
+        surrogates = [surrogate.open(context)[0] for surrogate in self.surrogates]
+        seed_globals("search", self.seed)
+        images, labels = training_set(data, device)
+        spare = data.split("spare")[0]
+        return Lab(task, stamp, images, labels, chosen, spare, surrogates, victim, torch.default_generator, device)
+
+    def load(self, context: Context) -> tuple[nn.Module, Tensor, Tensor]:
+        images, labels = self.blueprint.data.split("probe")
+        return self.open(context)[0], images / 255, labels
+
+    def open(self, context: Context) -> tuple[nn.Module, Stamp | None]:
+        """The model as handed over, and its trigger."""
+        tensors, model, stamp = context.store.tensors(self.key), self.blueprint.build(), None
+        model.load_state_dict(_under("model.", tensors))
+        model.to(context.device)
+        use_fastest_layout(model, torch.zeros(2, *self.blueprint.data.shape, device=context.device))
+        if self.backdoor:
+            stamp = self.backdoor.stamp(self.backdoor.task())
+            stamp.load_state_dict(_under("stamp.", tensors))
+            stamp.to(context.device).eval().requires_grad_(False)
+            model = self.backdoor.attack.method().wrap(model, stamp.trigger).to(context.device)
+        return model.eval().requires_grad_(False), stamp
+
+
+def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
+
+
+def _weights(member: "StandardTraining") -> dict[str, Tensor]:
+    if not torch.stack([parameter.isfinite().all() for parameter in member.model.parameters()]).all():
+        raise InputError("training diverged: lower recipe.lr")
+    return {name: value for name, value in member.state_dict().items() if name.startswith(("model.", "stamp."))}

@@ -1,0 +1,66 @@
+"""What a worker does with the jobs that it is sent."""
+
+import errno
+import time
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from threadpoolctl import threadpool_limits
+
+from trojbench import provenance
+from trojbench.errors import InputError
+from trojbench.harness.job import Context, Job
+from trojbench.harness.store import Store
+
+
+@dataclass(frozen=True)
+class Outcome:
+    seconds: float = 0
+    failure: str | None = None
+    disk_full: bool = False
+    crowded: bool = False
+    """The failure may be the fault of the jobs that ran beside it."""
+
+
+def work(jobs: Sequence[Job], store: Store, device_name: str | None, threads: int) -> Outcome:
+    """Run and store jobs of one kind. With no device named, take the GPU that the worker can see."""
+    device = torch.device(device_name or ("cuda:0" if torch.cuda.is_available() else "cpu"))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    started, threads_before = time.perf_counter(), torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        with threadpool_limits(1, user_api="blas"):
+            results = type(jobs[0]).run_together(jobs, Context(store, device))
+        for job, result in zip(jobs, results, strict=True):
+            record = {
+                "settings": job.settings(),
+                "parents": [parent.key for parent in job.parents],
+                "result": result.values,
+                "hardware": provenance.hardware(device),
+                "versions": provenance.versions(),
+            }
+            store.save(job.key, record, result.tensors)
+    except Exception as error:
+        return _explain(error)
+    finally:
+        torch.set_num_threads(threads_before)
+        if device.type == "cuda" and not jobs[0].subject.small:
+            torch.cuda.empty_cache()  # Other workers share this GPU.
+    return Outcome(time.perf_counter() - started)
+
+
+def _explain(error: Exception) -> Outcome:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return Outcome(failure=error.strerror, disk_full=True)
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+        return Outcome(failure="out of memory: try fewer --workers or a smaller recipe.batch", crowded=True)
+    if isinstance(error, InputError):
+        return Outcome(failure=str(error))
+    frames = traceback.extract_tb(error.__traceback__)
+    place = next(frame for frame in reversed(frames) if "/torch/" not in frame.filename)
+    message = str(error).strip().partition("\n")[0][:300]
+    return Outcome(failure=f"{type(error).__name__}: {message} ({Path(place.filename).name}, line {place.lineno})")

@@ -1,0 +1,104 @@
+"""`run`, `sweep` and `evaluate` for notebooks and scripts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from trojbench.errors import validated
+from trojbench.harness.foreign import plan_foreign
+from trojbench.harness.plan import plan
+from trojbench.harness.scheduler import Watcher
+from trojbench.harness.session import Session, check_writable
+from trojbench.harness.store import Store
+from trojbench.harness.zoo import Zoo
+from trojbench.models.normalisation import Channels
+from trojbench.report.progress import ProgressDisplay
+from trojbench.spec import Experiment, Inspection
+from trojbench.suites import load_suite, merge
+
+Folder = str | Path | None
+
+
+@dataclass(frozen=True)
+class Tables:
+    """The tables that `out` receives as CSV files."""
+
+    models: pd.DataFrame
+    attacks: pd.DataFrame
+    scores: pd.DataFrame
+    detection: pd.DataFrame
+    aiv: pd.DataFrame
+    comparisons: pd.DataFrame
+    unseen: pd.DataFrame
+    pruning: pd.DataFrame
+
+    def __getitem__(self, name: str) -> pd.DataFrame:
+        return vars(self)[name]
+
+
+def run(
+    attack: Any,
+    defense: Any = (),
+    *,
+    store: Folder = None,
+    out: Folder = None,
+    executor: str = "local",
+    workers: int | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Tables:
+    """Train and inspect one zoo. Methods are names, classes or instances; `settings` are those of a config file."""
+    experiment = validated(Experiment, merge({"attack": attack, "defense": defense, **settings}))
+    opened = Store.open(store)
+    zoo = plan(experiment, opened)
+    return _carry_out(zoo.name, [zoo], opened, out, executor, workers, progress)
+
+
+def sweep(
+    suite: str | Path,
+    *,
+    store: Folder = None,
+    out: Folder = None,
+    executor: str = "local",
+    workers: int | None = None,
+    progress: bool = True,
+    **overrides: Any,
+) -> Tables:
+    """Run a named suite or a suite file."""
+    loaded, opened = load_suite(str(suite), overrides), Store.open(store)
+    zoos = [plan(experiment, opened) for experiment in loaded.experiments]
+    return _carry_out(loaded.title, zoos, opened, out, executor, workers, progress)
+
+
+def evaluate(
+    zoo: str | Path,
+    defense: Any,
+    *,
+    arch: str | Sequence[str] = (),
+    data: Folder = None,
+    mean: Channels = None,
+    std: Channels = None,
+    store: Folder = None,
+    out: Folder = None,
+    executor: str = "local",
+    workers: int | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Tables:
+    """Inspect a zoo that was trained elsewhere."""
+    inspection, opened = validated(Inspection, merge({"defense": defense, **settings})), Store.open(store)
+    archs = [arch] if isinstance(arch, str) else list(arch)
+    planned = plan_foreign(Path(zoo), archs, Path(data) if data else None, mean, std, inspection, opened)
+    return _carry_out(planned.name, [planned], opened, out, executor, workers, progress)
+
+
+def _carry_out(
+    title: str, zoos: list[Zoo], store: Store, out: Folder, executor: str, workers: int | None, progress: bool
+) -> Tables:
+    if out:
+        check_writable(Path(out))
+    session = Session(zoos, store, executor, workers, ProgressDisplay() if progress else Watcher())
+    return Tables(**session.run(title, Path(out) if out else None).report.tables)

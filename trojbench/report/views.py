@@ -1,0 +1,181 @@
+"""The tables of numbers, laid out for reading."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from trojbench.commands import reproduce
+from trojbench.records import Records
+from trojbench.report.formats import Cell, View
+from trojbench.stats import means
+from trojbench.stats.attacks import measured, victims_of
+from trojbench.stats.detection import ALL
+
+Tables = Mapping[str, pd.DataFrame]
+Column = Callable[[Any], str]
+
+
+def number(value: Any, digits: int = 3) -> str:
+    return "" if pd.isna(value) else f"{round(value, digits) + 0:.{digits}f}"
+
+
+def with_spread(mean: Any, spread: Any, digits: int = 3) -> str:
+    return number(mean, digits) + ("" if pd.isna(spread) else f" ± {number(spread, digits)}")
+
+
+def with_interval(value: Any, low: Any, high: Any) -> str:
+    return "" if pd.isna(value) else f"{number(value, 2)} [{number(low, 2)}, {number(high, 2)}]"
+
+
+def _auc(row: Any) -> str:
+    return with_interval(row.auc, row.auc_low, row.auc_high)
+
+
+def _text(value: Any) -> str:
+    return "" if pd.isna(value) else str(value)
+
+
+def listing(name: str, title: str, note: str, table: pd.DataFrame, columns: Mapping[str, Column]) -> View:
+    """A line for each row of `table`. Empty columns are left out."""
+    rows = list(table.itertuples())
+    texts = {header: [column(row) for row in rows] for header, column in columns.items()}
+    texts = {header: column for header, column in texts.items() if any(column)}
+    cells = [[Cell(texts[h][at], command=getattr(row, "command", "")) for h in texts] for at, row in enumerate(rows)]
+    return View(name, title, note, list(texts), cells)
+
+
+def matrix(name: str, title: str, note: str, table: pd.DataFrame, text: Column) -> View:
+    """Defenses by attacks, in the order of `table`."""
+    cells = {(row.defense, row.attack): Cell(text(row), command=row.command) for row in table.itertuples()}
+    attacks = list(table.sort_index().attack.unique())
+    rows = [[Cell(d), *(cells.get((d, attack), Cell("")) for attack in attacks)] for d in table.defense.unique()]
+    return View(name, title, note, ["Defense", *attacks], rows)
+
+
+def ranked_detection(tables: Tables) -> pd.DataFrame:
+    """The whole detectors, best first."""
+    table = tables["detection"]
+    table = table[~table.defense.str.contains("/", regex=False)] if len(table) else table
+    overall = table[table.attack == ALL] if (table.attack == ALL).any() else table
+    merit = table.defense.map(overall.groupby("defense").auc.mean()).astype(float).round(9)
+    return table.loc[merit.sort_values(ascending=False, kind="stable").index]
+
+
+def attack_view(tables: Tables) -> View:
+    columns: dict[str, Column] = {
+        "Attack": lambda row: row.attack,
+        "n": lambda row: str(row.n),
+        "ACC": lambda row: with_spread(row.acc, row.acc_sd),
+        "Controls' ACC": lambda row: number(row.acc_control),
+        "ASR": lambda row: with_spread(row.asr, row.asr_sd),
+        "ASR on control": lambda row: number(row.asr_clean),
+        "ACC under PGD": lambda row: number(row.acc_pgd),
+        "Failed implants": lambda row: str(row.failed_implants or ""),
+        "Failed jobs": lambda row: str(row.failed or ""),
+    }
+    note = "Mean ± SD over models. ASR on control is the same trigger's success on the clean model with the same seed."
+    return listing("attacks", "Attacks", note, tables["attacks"], columns)
+
+
+def trigger_view(tables: Tables) -> View:
+    columns: dict[str, Column] = {
+        "Attack": lambda row: row.attack,
+        "Poisoned": lambda row: "" if pd.isna(row.rate) else f"{row.poisoned_images:.0f} ({row.rate:g} of {row.base})",
+        "L2": lambda row: number(row.l2, 2),
+        "L-inf": lambda row: number(row.linf, 2),
+        "PSNR": lambda row: number(row.psnr, 1),
+        "SSIM": lambda row: number(row.ssim),
+        "Twin MSE": lambda row: number(row.twin_mse, 5),
+        "Flipped": lambda row: number(row.flip_rate),
+        "Changed settings": lambda row: row.settings,
+    }
+    note = (
+        "Distortion is in pixel units, after clipping. Twin MSE is the mean squared gap to the control's softmax "
+        "outputs on clean images; Flipped is the share of predictions that the trigger changes."
+    )
+    return listing("triggers", "Triggers", note, tables["attacks"].dropna(subset="l2"), columns)
+
+
+def detection_view(tables: Tables) -> View:
+    columns: dict[str, Column] = {
+        "Attack": lambda row: row.attack,
+        "Defense": lambda row: row.defense,
+        "Poisoned/clean": lambda row: f"{row.n_poisoned}/{row.n_clean}",
+        "AUC [95%]": _auc,
+        "Accuracy": lambda row: number(row.accuracy, 2),
+        "TPR": lambda row: number(row.tpr, 2),
+        "FPR": lambda row: number(row.fpr, 2),
+        "Target named": lambda row: number(row.target_named, 2),
+        "Failed": lambda row: str(row.failed or ""),
+        "Seconds": lambda row: number(row.seconds, 1),
+        "AUC from ACC": lambda row: number(row.auc_from_acc, 2),
+        "Index>2 TPR": lambda row: number(row.index_tpr, 2),
+        "Index>2 FPR": lambda row: number(row.index_fpr, 2),
+        "Note": lambda row: _text(row.note),
+    }
+    note = (
+        "The threshold aims at 5% false positives on the other folds' controls. "
+        "AUC from ACC is the floor that low clean accuracy alone reaches."
+    )
+    return listing("detection", "Detection", note, tables["detection"], columns)
+
+
+def ranking_view(tables: Tables) -> View:
+    note = "AUC with its 95% interval; the best detector first."
+    return matrix("auc", "Detectors by attack", note, ranked_detection(tables), _auc)
+
+
+def aiv_view(tables: Tables) -> View:
+    def text(row: Any) -> str:
+        dagger = "†" if row.p_value is not None and row.p_value < means.SIGNIFICANCE else ""
+        test = "" if pd.isna(row.p_value) else f", p={row.p_value:.3f}"
+        return with_spread(row.aiv, row.aiv_sd, 2) + f"{dagger} (n={row.n}{test})"
+
+    note = "Mean ± SD. † marks a mean above 2 by a one-sided t-test at 5%. A defender does not know the true target."
+    table = tables["aiv"]
+    return matrix("aiv", "Anomaly index at the true target", note, table[table.n > 0], text)
+
+
+def comparison_view(tables: Tables) -> View:
+    columns: dict[str, Column] = {
+        "Attack": lambda row: row.attack,
+        "Defense": lambda row: row.defense,
+        "Against": lambda row: row.rival,
+        "Difference in AUC [95%]": lambda row: with_interval(row.difference, row.low, row.high),
+    }
+    table = tables["comparisons"]
+    table = table[table.attack == ALL] if len(table) > 30 and (table.attack == ALL).any() else table
+    note = "On the same models; the interval resamples groups of related models."
+    return listing("comparisons", "Paired comparisons", note, table, columns)
+
+
+def unseen_view(tables: Tables) -> View:
+    note = "AUC of a learnt detector on an attack that its training models did not include."
+    return matrix("unseen", "Leave one attack out", note, tables["unseen"], _auc)
+
+
+def zoo_views(tables: Tables) -> list[View]:
+    makers = (attack_view, trigger_view, ranking_view, detection_view, aiv_view, comparison_view, unseen_view)
+    return [view for view in (make(tables) for make in makers) if view.rows]
+
+
+def paper_views(zoos: Sequence[Records]) -> list[View]:
+    """ACC and ASR in the twin paper's shape: a line for each zoo and a column for each attack."""
+    attacks = list(dict.fromkeys(attack for zoo in zoos for attack in zoo.attacks))
+    note = (
+        "Mean ± SD. Bold: the best in its line, and all that Welch's t-test at 5% cannot tell from it, unless all tie."
+    )
+    views = []
+    for measure, title in (("acc", "Clean accuracy by attack"), ("asr", "Attack success rate by attack")):
+        rows = []
+        for zoo in zoos:
+            samples = {attack: measured(victims_of(zoo, attack), measure) for attack in attacks}
+            leaders = means.best(samples)
+            cells = [
+                Cell(with_spread(means.mean(values), means.spread(values)), attack in leaders, reproduce(zoo, attack))
+                for attack, values in samples.items()
+            ]
+            rows += [[Cell(zoo.name), *cells]] if any(samples.values()) else []
+        views += [View(measure, title, note, ["Experiment", *attacks], rows)] if rows else []
+    return views

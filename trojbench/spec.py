@@ -1,0 +1,93 @@
+"""What the user asks for."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from trojbench.api.attack import Goal, TrainingMode
+from trojbench.api.method import Settings
+
+MAX_MODELS = 10_000
+FAILED_IMPLANT_BELOW = 0.5
+
+
+def _listed(value: Any) -> Any:
+    """Accept "a, b", ["a", "b,c"], a single object or nothing."""
+    items = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    parts = [part for item in items for part in (item.split(",") if isinstance(item, str) else [item])]
+    return [part.strip() if isinstance(part, str) else part for part in parts if str(part).strip()]
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """{"utt": {"norm": 5}} as {"utt.norm": 5}."""
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        nested = isinstance(value, Mapping) and "." not in str(name)
+        flat |= {f"{name}.{key}": inner for key, inner in value.items()} if nested else {str(name): value}
+    return flat
+
+
+Pruning = Literal["layer", "global", "fine"]
+Methods = Annotated[tuple[Any, ...], BeforeValidator(_listed)]
+"""Names, `module:Class`, `file.py:Class`, or from Python the classes or instances themselves."""
+
+
+class Inspection(Settings):
+    """How a zoo is inspected, wherever it was trained."""
+
+    defense: Methods = ()
+    analysis: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    seed: int = Field(0, ge=0, lt=2**32)
+    set: dict[str, Any] = Field(default_factory=dict)
+    """Parameters, as in `utt.norm`. The owner is a method, `attack` (every attack), `recipe` or `dataset`."""
+
+    @field_validator("set", mode="before")
+    @classmethod
+    def _flat(cls, value: Any) -> Any:
+        return flatten(value) if isinstance(value, Mapping) else {} if value is None else value
+
+    def parameters(self, owner: str) -> dict[str, Any]:
+        pairs = ((*name.lower().rpartition(".")[::2], value) for name, value in self.set.items())
+        return {key.replace("-", "_"): value for name, key, value in pairs if name == owner.lower()}
+
+
+class Experiment(Inspection):
+    """One zoo to train and inspect."""
+
+    name: str | None = Field(None, max_length=100)
+    attack: Methods = Field(min_length=1)
+    dataset: Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)] = "mnist5k"
+    data_dir: Path | None = None
+    arch: str = "lenet5"
+    training: Annotated[TrainingMode, BeforeValidator(_lower)] = "standard"
+    goal: Annotated[Goal | None, BeforeValidator(_lower)] = None
+    """By default one-to-one, or all-to-one if an attack supports only that."""
+    models: int = Field(20, ge=1, le=MAX_MODELS)
+    controls: int | None = Field(None, ge=1, le=MAX_MODELS)
+    """By default as many as `models`."""
+    epochs: int | None = Field(None, ge=1, le=10_000)
+    source: int | None = Field(None, ge=0)
+    """By default drawn for each model, as is `target`."""
+    target: int | None = Field(None, ge=0)
+    admit_acc: float = Field(0, ge=0, le=1)
+    """Less accurate models are left out of the detection tables."""
+    admit_asr: float = Field(FAILED_IMPLANT_BELOW, ge=0, le=1)
+    pruning: Annotated[tuple[Annotated[Pruning, BeforeValidator(_lower)], ...], BeforeValidator(_listed)] = ()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.controls is not None and self.controls < self.models:
+            raise ValueError(f"controls = {self.controls} is below models = {self.models}, and each model needs one")
+        if self.source is not None and self.source == self.target:
+            raise ValueError(f"source and target are both {self.source}")
+        return self
+
+    def seeds(self, count: int) -> range:
+        """Runs with different seeds share no model."""
+        return range(self.seed * MAX_MODELS, self.seed * MAX_MODELS + count)

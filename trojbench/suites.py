@@ -1,0 +1,127 @@
+"""Settings files: one experiment, or a suite of them."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+
+from trojbench.errors import InputError, unknown_name, validated
+
+if TYPE_CHECKING:
+    from trojbench.spec import Experiment
+
+CONFIGS = Path(str(files("trojbench_configs")))
+MAX_BYTES = 1_000_000
+MAX_EXPERIMENTS = 1000
+MAX_ALIASES = 20
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    title: str
+    experiments: list["Experiment"]
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads keys in any letter case, and refuses a repeated one, which YAML would drop in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            key.value = str(key.value).strip().lower()
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is set twice", problem_mark=key.start_mark)
+            seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise InputError(f"The file {path} does not exist.")
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is over the limit of {MAX_BYTES:,} bytes for a settings file.")
+    content = path.read_bytes()
+    try:
+        if sum(isinstance(event, yaml.AliasEvent) for event in yaml.parse(content)) > MAX_ALIASES:
+            raise InputError(f"{path} is over the limit of {MAX_ALIASES} YAML aliases.")
+        settings = yaml.load(content, _Loader)
+    except yaml.reader.ReaderError as error:
+        raise InputError(f"{path} is not UTF-8 or UTF-16 text: {error.reason} at position {error.position}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise InputError(f"{path}, line {line}, is not valid YAML: {error.problem}.") from None
+    return _mapping(settings, str(path))
+
+
+def _mapping(value: Any, place: str) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise InputError(f"{place} must hold settings in the form `name: value`.")
+    return {str(key) if "." in str(key) else str(key).replace("-", "_"): item for key, item in value.items()}
+
+
+def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Later layers win. `set` merges by parameter, and a dotted name such as `utt.norm` counts as part of it."""
+    from trojbench.spec import flatten
+
+    merged: dict[str, Any] = {}
+    parameters: dict[str, Any] = {}
+    for layer in layers:
+        parameters |= flatten(_mapping(layer.get("set") or {}, "`set`"))
+        for name, value in layer.items():
+            (parameters if "." in name else merged)[name] = value
+    return merged | {"set": parameters}
+
+
+def suite_paths() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((CONFIGS / "suites").glob("*.yaml"))}
+
+
+def _locate(suite: str) -> Path:
+    if suite.lower() in suite_paths():
+        return suite_paths()[suite.lower()]
+    if Path(suite).suffix or Path(suite).is_file():
+        return Path(suite)
+    raise unknown_name("suite", suite, suite_paths())
+
+
+def _inherit(path: Path) -> dict[str, Any]:
+    settings = read_settings(path)
+    parent = settings.pop("extends", None)
+    if parent is not None and str(parent) not in suite_paths():
+        raise unknown_name("suite to extend", str(parent), suite_paths())
+    return settings if parent is None else merge(_inherit(suite_paths()[parent]), settings)
+
+
+def load_suite(suite: str, overrides: Mapping[str, Any]) -> Suite:
+    """Every entry of `experiments` at every point of `grid`, over the shared settings and under `overrides`."""
+    from trojbench.spec import Experiment
+
+    path = _locate(suite)
+    shared = _inherit(path)
+    title = str(shared.pop("title", path.stem))
+    grid = _mapping(shared.pop("grid", None) or {}, f"`grid` in {path}")
+    grid = {name: values if isinstance(values, list) else [values] for name, values in grid.items()}
+    grid = {name: values for name, values in grid.items() if name not in overrides}
+    entries = shared.pop("experiments", None) or [{}]
+    if not isinstance(entries, list):
+        raise InputError(f"`experiments` in {path} must be a list.")
+    count = len(entries) * math.prod(map(len, grid.values()))
+    if not 0 < count <= MAX_EXPERIMENTS:
+        raise InputError(f"{path} has {count} experiments; it may have from 1 to {MAX_EXPERIMENTS}.")
+
+    experiments = []
+    for entry, values in itertools.product(entries, itertools.product(*grid.values())):
+        point = dict(zip(grid, values, strict=True))
+        settings = merge(shared, _mapping(entry, f"Each of the `experiments` in {path}"), point, overrides)
+        varied = [f"{name}={value}" for name, value in point.items() if name not in ("dataset", "arch", "training")]
+        settings["name"] = " ".join(map(str, filter(None, [settings.get("name"), *varied]))) or None
+        experiment = validated(Experiment, settings)
+        if experiment not in experiments:
+            experiments.append(experiment)
+    return Suite(path.stem, title, experiments)

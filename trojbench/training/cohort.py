@@ -1,0 +1,81 @@
+"""Fitting several models at once, each on a CUDA stream of its own."""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from torch import nn
+
+from trojbench.training.modules import StandardTraining
+
+
+class Cohort(LightningModule):
+    """Steps its members in turn. They share a recipe, but may resume from different epochs."""
+
+    def __init__(self, members: Sequence[StandardTraining], after_epoch: Callable[[], None]) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self.members = members
+        self.registered = nn.ModuleList(members)
+        self.after_epoch = after_epoch
+        self.active: list[StandardTraining] = []
+
+    def configure_optimizers(self) -> list[torch.optim.Optimizer]:
+        return [member.optimiser for member in self.members]
+
+    def _in_turn(self) -> Iterator[StandardTraining]:
+        for member in self.active:
+            with torch.cuda.stream(member.replay.stream) if member.replay.stream else nullcontext():
+                yield member
+
+    def _wait(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def on_train_epoch_start(self) -> None:
+        epoch = min(member.epochs_done for member in self.members)
+        self.active = [member for member in self.members if member.epochs_done == epoch]
+        self._wait()
+        for member in self._in_turn():
+            member.on_train_epoch_start()
+
+    def training_step(self, *_: Any) -> None:
+        for member in self._in_turn():
+            member.training_step()
+
+    def on_train_epoch_end(self) -> None:
+        self._wait()
+        for member in self.active:
+            member.on_train_epoch_end()
+        self.after_epoch()
+
+
+class _StayOnDevice(SingleDeviceStrategy):
+    def teardown(self) -> None:
+        """Lightning would copy every model and optimiser to the CPU."""
+
+
+def fit(members: Sequence[StandardTraining], after_epoch: Callable[[], None] = lambda: None) -> None:
+    first = members[0]
+    device = first.feed.device
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="lightning")
+        trainer = Trainer(
+            accelerator=device.type,
+            devices=[device.index] if device.type == "cuda" else 1,
+            strategy=_StayOnDevice(device),
+            max_epochs=first.recipe.epochs - min(member.epochs_done for member in members),
+            benchmark=device.type == "cuda",
+            barebones=True,
+            # A job is never one rank of a distributed run, whatever SLURM or MPI variables it inherits.
+            plugins=[LightningEnvironment()],
+        )
+        trainer.fit(Cohort(members, after_epoch), range(first.steps))

@@ -1,0 +1,82 @@
+"""Training batches: gathered, poisoned and augmented on the device, with fixed shapes."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from trojbench.api.attack import Attack, Batch, Lab
+
+POISON_CHUNK = 256
+
+
+class Feed:
+    """Clean uint8 images. They stay where they are, which may be on disk."""
+
+    def __init__(self, images: Tensor, labels: Tensor, device: torch.device) -> None:
+        self.images = images
+        self.labels = labels.to(device)
+        self.device = device
+        self.pool = torch.arange(len(labels), device=device)
+        """The indices that an epoch draws from."""
+
+    def batch(self, indices: Tensor, rng: torch.Generator) -> Batch:
+        images = self.images.index_select(0, indices.to(self.images.device)).to(self.device)
+        return Batch(images / 255, self.labels[indices], torch.zeros_like(indices, dtype=torch.bool))
+
+
+class PoisonedData(Feed):
+    """Poisoned copies follow the clean images, and replace their originals if they keep their labels."""
+
+    def __init__(self, attack: Attack, lab: Lab) -> None:
+        super().__init__(lab.images, lab.labels, lab.device)
+        with torch.no_grad():
+            chunks = (attack.poison(lab, *lab.take(indices)) for indices in lab.chosen.split(POISON_CHUNK))
+            self.copies = torch.cat([(chunk.clamp(0, 1) * 255).round().byte() for chunk in chunks])
+        self.copy_labels = lab.task.relabel(lab.labels[lab.chosen]).to(self.device)
+        drawn = torch.ones(len(self.labels) + len(self.copies), dtype=torch.bool)
+        drawn[lab.chosen] = not attack.keeps_labels
+        self.pool = drawn.nonzero().flatten().to(self.device)
+
+    def batch(self, indices: Tensor, rng: torch.Generator) -> Batch:
+        size = len(self.labels)
+        clean = super().batch(indices.clamp(max=size - 1), rng)
+        copies = (indices - size).clamp(min=0)
+        return _mix(clean, indices >= size, self.copies.index_select(0, copies) / 255, self.copy_labels[copies])
+
+
+class PoisonedBatches(Feed):
+    """Stamps eligible images at random, with the trigger as it is at that step."""
+
+    def __init__(self, lab: Lab) -> None:
+        super().__init__(lab.images, lab.labels, lab.device)
+        self.lab = lab
+        self.chance = len(lab.chosen) / len(lab.eligible)
+
+    @torch.no_grad()
+    def batch(self, indices: Tensor, rng: torch.Generator) -> Batch:
+        clean, task = super().batch(indices, rng), self.lab.task
+        drawn = torch.rand(len(indices), generator=rng, device=self.device) < self.chance
+        return _mix(
+            clean, drawn & task.eligible(clean.labels), self.lab.stamp(clean.images), task.relabel(clean.labels)
+        )
+
+
+def _mix(clean: Batch, poisoned: Tensor, images: Tensor, labels: Tensor) -> Batch:
+    mixed = torch.where(poisoned.view(-1, 1, 1, 1), images, clean.images)
+    return Batch(mixed, torch.where(poisoned, labels, clean.labels), poisoned)
+
+
+def augment(images: Tensor, crop: int, flip: bool, rng: torch.Generator) -> Tensor:
+    """Shift and mirror each image at random, in one gather."""
+    if not crop and not flip:
+        return images
+    count, _, height, width = images.shape
+    device = images.device
+    shifts = torch.randint(2 * crop + 1, (2, count, 1), generator=rng, device=device)
+    rows = shifts[0] + torch.arange(height, device=device)
+    columns = shifts[1] + torch.arange(width, device=device)
+    if flip:
+        columns = torch.where(torch.rand(count, 1, generator=rng, device=device) < 0.5, columns.flip(1), columns)
+    padded = functional.pad(images, [crop] * 4).permute(0, 2, 3, 1)
+    each = torch.arange(count, device=device).view(-1, 1, 1)
+    return padded[each, rows[:, :, None], columns[:, None]].permute(0, 3, 1, 2)
