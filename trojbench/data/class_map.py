@@ -4,10 +4,11 @@ import json
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
-from trojbench.data.tables import DELIMITERS, read_text, split_lines, whole_number
+from trojbench.data.tables import read_text, split_lines, whole_number
 from trojbench.errors import InputError
 
 WORDNET_SUBSETS = {1000: "imagenet-1k", 11221: "imagenet-21k-miil", 11821: "imagenet-12k", 21841: "imagenet-22k"}
@@ -102,16 +103,25 @@ def _json_pairs(file: Path, text: str) -> list[tuple[str, int]]:
 
 
 def _text_pairs(file: Path, text: str) -> list[tuple[str, int]]:
-    for delimiter in DELIMITERS + ":= ":
-        rows = [(line, [cell for cell in cells if cell]) for line, cells in split_lines(file, text, delimiter)]
-        paired = [len(cells) == 2 and any(whole_number(cell) is not None for cell in cells) for _, cells in rows]
-        # With a space, every line must be a pair: "route 66" may be one name in a list.
-        if any(paired) and (delimiter != " " or all(paired[1:])):
-            return _columns(file, rows[paired.index(True) :])
+    # Commas come last, since they also occur in names and numbers.
+    tables = [list(split_lines(file, text, delimiter)) for delimiter in "\t;|:=,"]
+    rows = [(line, list(filter(None, cells))) for line, cells in max(tables, key=_count_pairs)]
+    if _count_pairs(rows):
+        return _columns(file, list(dropwhile(lambda row: not _count_pairs([row]), rows)))
     names = [line.strip() for line in text.strip().splitlines()]
+    # With spaces, every line must be a pair: "route 66" may be one name in a list.
+    for split in (str.split, str.rsplit):
+        rows = [(line, split(name, maxsplit=1)) for line, name in enumerate(names, 1) if name]
+        if rows and all(len(cells) == 2 and any(map(str.isdecimal, cells)) for _, cells in rows):
+            return _columns(file, rows)
     if "" in names:
         raise InputError(f"{file} lists class names, but has an empty line among them: that shifts the later outputs.")
     return [(name, index) for index, name in enumerate(names)]
+
+
+def _count_pairs(rows: list[tuple[int, list[str]]]) -> int:
+    filled = (list(filter(None, cells)) for _, cells in rows)
+    return sum(len(cells) == 2 and any(whole_number(cell) is not None for cell in cells) for cells in filled)
 
 
 def _columns(file: Path, rows: list[tuple[int, list[str]]]) -> list[tuple[str, int]]:

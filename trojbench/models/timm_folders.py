@@ -63,9 +63,7 @@ def read_config(folder: Path) -> TimmConfig:
     except (OSError, ValueError) as error:
         raise InputError(f"A model folder needs timm's {CONFIG}. Cannot read {file}: {brief(error)}") from None
     if not isinstance(content, dict) or "architecture" not in content:
-        raise UnsupportedError(
-            f"{file} was not written by timm. Export it to ONNX, or give its weights and --arch."
-        )
+        raise UnsupportedError(f"{file} was not written by timm. Export it to ONNX, or give its weights and --arch.")
     pretrained = content.get("pretrained_cfg")
     config = validated(TimmConfig, (pretrained if isinstance(pretrained, dict) else {}) | content, f"{CONFIG}: ")
     check_classes(config.num_classes)

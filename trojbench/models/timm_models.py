@@ -1,11 +1,11 @@
 """timm's classifiers, adapted to small images."""
 
-import re
+from functools import cache
 from typing import Any
 
 import timm
-from timm.layers import ClassifierHead
-from timm.models.vgg import VGG
+import torch
+from timm.layers import ClassifierHead, PatchEmbed
 from torch import nn
 
 SMALL_SIDE = 64
@@ -17,18 +17,18 @@ def create(name: str, shape: tuple[int, int, int], classes: int, adapt: bool = T
     channels, height, width = shape
     name = name.partition(".")[0]
     options: dict[str, Any] = {"num_classes": classes, "in_chans": channels}
-    patch = re.search(r"patch(\d+)", name)
     has_fixed_size = fixed_size(name) is not None
     if has_fixed_size:
         options["img_size"] = height if height == width else (height, width)
-        if adapt and patch:
-            options |= _patch_options(int(patch[1]), height, width)
+        if adapt and (patch := _stock_patch(name)):
+            options |= _patch_options(patch, height, width)
+    if not adapt or has_fixed_size or min(height, width) > SMALL_SIDE:
+        return timm.create_model(name, **options)
+    if timm.models.is_model_in_modules(name, ["vgg"]):
+        # The hidden layers are about to be dropped; at full width they take a second to initialise.
+        return _shrink_head(timm.create_model(name, mlp_ratio=1 / 4096, **options), classes)
     network = timm.create_model(name, **options)
-    if adapt and not has_fixed_size and min(height, width) <= SMALL_SIDE:
-        if isinstance(network, VGG):
-            _shrink_head(network, classes)
-        else:
-            _keep_resolution(network)
+    _keep_resolution(network)
     return network
 
 
@@ -36,6 +36,13 @@ def fixed_size(name: str) -> tuple[int, int] | None:
     """The stock image size of a network whose weights depend on it, such as a ViT."""
     config = timm.get_pretrained_cfg(name.partition(".")[0])
     return config.input_size[1:] if config and config.fixed_input_size else None
+
+
+@cache
+def _stock_patch(name: str) -> int | None:
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
+        embedding = getattr(timm.create_model(name), "patch_embed", None)
+    return embedding.patch_size[0] if isinstance(embedding, PatchEmbed) else None
 
 
 def _patch_options(stock: int, height: int, width: int) -> dict[str, Any]:
@@ -47,14 +54,15 @@ def _patch_options(stock: int, height: int, width: int) -> dict[str, Any]:
     return {"patch_size": largest, "dynamic_img_pad": True, "dynamic_img_size": True}
 
 
-def _shrink_head(network: VGG, classes: int) -> None:
+def _shrink_head(network: Any, classes: int) -> nn.Module:
     """One linear layer in place of the 120 million weights that expect a 7x7 map."""
     for layer in network.features:
         if isinstance(layer, nn.MaxPool2d):
             layer.ceil_mode = True
-    network.set_submodule("pre_logits", nn.Identity())
+    network.pre_logits = nn.Identity()
     network.head_hidden_size = network.num_features
     network.head = ClassifierHead(network.num_features, classes)
+    return network
 
 
 def _keep_resolution(network: nn.Module) -> None:

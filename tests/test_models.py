@@ -1,0 +1,327 @@
+import argparse
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import save_file
+from torch import nn
+
+from trojbench import InputError, UnsupportedError
+from trojbench.models import limits
+from trojbench.models.architectures import build, is_builtin
+from trojbench.models.loading import load_model
+from trojbench.models.normalisation import parse_normalisation
+
+SHAPE = (3, 8, 8)
+IMAGES = torch.rand(5, *SHAPE, generator=torch.Generator().manual_seed(0))
+NETS = """
+from torch import nn
+
+def net(num_classes=4, in_chans=3):
+    return nn.Sequential(nn.Conv2d(in_chans, 5, 3), nn.BatchNorm2d(5), nn.Flatten(), nn.Linear(180, num_classes))
+
+def fixed():
+    return net()
+
+def soft():
+    return net().append(nn.Softmax(1))
+
+def log_soft():
+    return net().append(nn.LogSoftmax(1))
+"""
+
+
+@pytest.fixture
+def nets(tmp_path):
+    (tmp_path / "nets.py").write_text(NETS)
+    return tmp_path / "nets.py"
+
+
+@pytest.fixture
+def network():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 5, 3), nn.BatchNorm2d(5), nn.Flatten(), nn.Linear(180, 4))
+    model(IMAGES)
+    return model.eval()
+
+
+def plain(arch, shape, classes=10):
+    return build(arch, shape, classes, [0.5] * shape[0], [0.25] * shape[0])
+
+
+def prefixed(prefix, model):
+    return {prefix + name: tensor for name, tensor in model.state_dict().items()}
+
+
+@pytest.mark.parametrize(
+    ("arch", "shape", "features"),
+    [
+        ("resnet18", (3, 32, 32), (512, 4, 4)),
+        ("resnet18", (1, 28, 28), (512, 4, 4)),
+        ("vgg16", (3, 32, 32), (512, 1, 1)),
+        ("vgg16_bn", (1, 28, 28), (512, 1, 1)),
+        ("densenet121", (3, 32, 32), (1024, 4, 4)),
+        ("vit_tiny_patch16_224", (3, 32, 32), (65, 192)),
+        ("test_vit", (1, 28, 28), (50, 64)),
+        ("test_vit", (3, 31, 29), (65, 64)),
+    ],
+)
+def test_timm_networks_suit_small_images(arch, shape, features):
+    model, images = plain(arch, shape), torch.rand(2, *shape, requires_grad=True)
+    assert model.network.forward_features(images).shape[1:] == features
+    assert sum(parameter.numel() for parameter in model.parameters()) < 16e6
+    nn.functional.cross_entropy(model(images), torch.tensor([0, 9])).backward(inputs=[images])
+    assert images.grad[..., -1, -1].abs().sum() > 0
+
+
+@settings(derandomize=True, deadline=None, max_examples=15)
+@given(st.sampled_from(["lenet5", "resnet9"]), st.sampled_from([1, 3]), st.integers(4, 40), st.integers(4, 40))
+def test_small_networks_take_any_shape(arch, channels, height, width):
+    assert plain(arch, (channels, height, width), 7)(torch.rand(2, channels, height, width)).shape == (2, 7)
+
+
+def test_lenet5_is_the_classic_one_and_depends_on_the_seed_alone():
+    states = []
+    for _ in range(2):
+        torch.manual_seed(1)
+        states.append(plain("lenet5", (1, 28, 28), 13).state_dict())
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+    assert sum(parameter.numel() for parameter in plain("lenet5", (1, 28, 28)).parameters()) == 61_706
+
+
+def test_architectures_that_cannot_work_are_refused(nets):
+    assert plain(f"{nets}:net", (1, 8, 8), 6)(torch.rand(2, 1, 8, 8)).shape == (2, 6)
+    assert [is_builtin(name) for name in ("resnet9", "resnet18", f"{nets}:net", "nope")] == [True, True, False, False]
+    with pytest.raises(InputError, match="Did you mean resnet18"):
+        plain("resnt18", SHAPE)
+    with pytest.raises(UnsupportedError, match="4 outputs, but the data has 10"):
+        plain(f"{nets}:fixed", SHAPE)
+    with pytest.raises(UnsupportedError, match="cannot take 3x9x9"):
+        plain(f"{nets}:net", (3, 9, 9))
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize(
+    "pack",
+    [
+        lambda model: model.state_dict(),
+        lambda model: {"state_dict": prefixed("module.", model), "best": np.float64(0.9), "curve": np.ones(3)},
+        lambda model: {"net": prefixed("_orig_mod.", model), "args": argparse.Namespace(out=Path("runs"))},
+        lambda model: {"state_dict": prefixed("model.", model) | {"loss.weight": torch.ones(4)}},
+        lambda model: [model.state_dict(), torch.optim.Adam(model.parameters()).state_dict()],
+        lambda model: {name: value for name, value in model.state_dict().items() if "num_batches" not in name},
+    ],
+)
+def test_state_dicts_give_the_same_logits(tmp_path, nets, network, pack, zipped):
+    torch.save(pack(network), tmp_path / "w.pth", _use_new_zipfile_serialization=zipped)
+    loaded = load_model(tmp_path / "w.pth", f"{nets}:net", (1, 8, 8), "0.1,0.2,0.3", "0.5")
+    assert (loaded.shape, loaded.classes) == (SHAPE, 4)
+    expected = network((IMAGES - torch.tensor([0.1, 0.2, 0.3]).view(3, 1, 1)) / 0.5)
+    torch.testing.assert_close(loaded.model(IMAGES), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision(tmp_path, nets, network, dtype):
+    save_file(network.to(dtype).state_dict(), tmp_path / "w.safetensors")
+    loaded = load_model(tmp_path / "w.safetensors", f"{nets}:fixed", SHAPE)
+    torch.testing.assert_close(loaded.model(IMAGES), network.float()(IMAGES))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"3.bias": None}, "the tensor 3.bias is missing"),
+        ({"side.weight": torch.ones(2)}, "no place for the tensor side.weight"),
+        ({"0.weight": torch.ones(5, 3, 1, 1)}, r"0.weight has the shape \(5, 3, 1, 1\)"),
+    ],
+)
+def test_a_tensor_that_does_not_fit_is_named(tmp_path, nets, network, change, message):
+    torch.save(dict(network.state_dict()) | change, tmp_path / "w.pt")
+    with pytest.raises(InputError, match=message):
+        load_model(tmp_path / "w.pt", f"{nets}:net", SHAPE)
+
+
+def test_a_pickle_that_names_code_is_refused(tmp_path, nets, network):
+    class Marker:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "ran",)
+
+    for content in ({"state_dict": network.state_dict(), "extra": Marker()}, network):
+        torch.save(content, tmp_path / "w.pt")
+        with pytest.raises(InputError, match="would run that code") as refusal:
+            load_model(tmp_path / "w.pt", f"{nets}:net", SHAPE)
+        assert "weights_only" not in str(refusal.value)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_lightning_checkpoint_imports_nothing(tmp_path, nets, network, monkeypatch):
+    from lightning.fabric.utilities.data import AttributeDict
+
+    (tmp_path / "named_by_file.py").write_text("def make(): ...")
+    monkeypatch.syspath_prepend(tmp_path)
+    settings = AttributeDict(_instantiator="named_by_file.make", _class_path="named_by_file.make")
+    torch.save({"state_dict": prefixed("model.", network), "hyper_parameters": settings}, tmp_path / "w.ckpt")
+    torch.testing.assert_close(load_model(tmp_path / "w.ckpt", f"{nets}:net", SHAPE).model(IMAGES), network(IMAGES))
+    assert "named_by_file" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "damaged"),
+        (b"<html>Sign in</html>", "damaged"),
+        (b"\xff" * 8 + b'{"cut', "damaged"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    ],
+)
+def test_files_that_hold_no_model(tmp_path, content, message):
+    (tmp_path / "w.safetensors").write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        load_model(tmp_path / "w.safetensors", "lenet5", SHAPE)
+
+
+def test_limits(tmp_path, nets, network, monkeypatch):
+    huge = {"3.weight": torch.zeros(1).expand(10**7, 180), "3.bias": torch.zeros(1).expand(10**7)}
+    torch.save(dict(network.state_dict()) | huge, tmp_path / "w.pt")
+    with pytest.raises(UnsupportedError, match="10,000,000 classes"):
+        load_model(tmp_path / "w.pt", f"{nets}:net", SHAPE)
+    with pytest.raises(UnsupportedError, match="1024 pixels"):
+        load_model(tmp_path / "w.pt", f"{nets}:net", SHAPE, size=5000)
+    monkeypatch.setattr(limits, "LARGEST_FILE_BYTES", 100)
+    with pytest.raises(UnsupportedError, match="larger than the limit"):
+        load_model(tmp_path / "w.pt", f"{nets}:net", SHAPE)
+
+
+@pytest.mark.parametrize("factory", ["soft", "log_soft"])
+def test_a_saturated_softmax_still_gives_logits_and_gradients(tmp_path, nets, network, factory):
+    network[3].weight.data *= 1000
+    torch.save(network.state_dict(), tmp_path / "w.pt")
+    model, images = load_model(tmp_path / "w.pt", f"{nets}:{factory}", SHAPE).model, IMAGES.clone().requires_grad_()
+    torch.testing.assert_close(model(images), network(IMAGES))
+    assert torch.autograd.grad(model(images).min(1).values.sum(), images)[0].flatten(1).any(1).all()
+
+
+def test_exported_files_tell_their_architecture_but_choose_no_code(tmp_path, nets):
+    def export(arch):
+        model = plain(arch, SHAPE, 6).eval()
+        metadata = {"trojbench": json.dumps({"arch": arch, "shape": SHAPE, "classes": 6})}
+        save_file(model.state_dict(), tmp_path / "w.safetensors", metadata)
+        return model(IMAGES)
+
+    # Adapted and stock weights of this network have the same shapes.
+    for arch, named in (("resnet9", None), ("test_efficientnet", None), (f"{nets}:net", f"{nets}:net")):
+        expected = export(arch)
+        torch.testing.assert_close(load_model(tmp_path / "w.safetensors", named, (1, 50, 50)).model(IMAGES), expected)
+    with pytest.raises(InputError, match="never chooses code"):
+        load_model(tmp_path / "w.safetensors", None, SHAPE)
+    with pytest.raises(InputError, match="its own normalisation"):
+        load_model(tmp_path / "w.safetensors", f"{nets}:net", SHAPE, "0.5", "0.5")
+
+
+@pytest.mark.parametrize(("arch", "stock_side"), [("resnet18", 32), ("test_vit", 160)])
+def test_a_timm_name_fits_stock_and_adapted_weights(tmp_path, arch, stock_side):
+    stock = timm.create_model(arch, num_classes=7, in_chans=1)
+    for network, side in ((stock, stock_side), (plain(arch, (1, 32, 32), 7).network, 32)):
+        torch.save(network.state_dict(), tmp_path / "w.pt")
+        loaded, images = load_model(tmp_path / "w.pt", arch, (3, 32, 32)), torch.rand(2, 1, side, side)
+        assert loaded.shape == (1, side, side)
+        torch.testing.assert_close(loaded.model(images), network.eval()(images))
+
+
+@pytest.fixture
+def timm_folder(tmp_path):
+    network = timm.create_model("test_resnet", num_classes=3).eval()
+    network.pretrained_cfg |= {"input_size": (3, 8, 8), "mean": (0.1,) * 3, "std": (0.4,) * 3, "crop_pct": 0.9}
+    (tmp_path / "saved").mkdir()
+    timm.models._hub.save_for_hf(network, tmp_path / "saved", {"label_names": ["c", "a", "b"]}, safe_serialization=True)
+    return tmp_path / "saved", network
+
+
+def test_a_timm_folder_or_hub_name_brings_its_own_settings(timm_folder, monkeypatch):
+    folder, network = timm_folder
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repository, file, revision: folder / file)
+    for source in (folder, folder / "model.safetensors", "hf-hub:someone/model"):
+        loaded = load_model(source, None, (1, 99, 99))
+        assert (loaded.shape, loaded.classes, loaded.class_names, loaded.crop) == (SHAPE, 3, ("c", "a", "b"), 0.9)
+        torch.testing.assert_close(loaded.model(IMAGES), network((IMAGES - 0.1) / 0.4))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"architecture": "nets.py:net"}, "which timm .* lacks"),
+        ({"model_args": {"checkpoint_path": "other.pt"}}, "may not set checkpoint_path"),
+        ({"num_classes": 10**9}, "limits"),
+    ],
+)
+def test_a_timm_config_is_not_trusted(timm_folder, change, message):
+    config = timm_folder[0] / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(InputError, match=message):
+        load_model(timm_folder[0], None, SHAPE)
+
+
+def write_onnx(file, network, sizes, nodes_before="x = Identity(image)", flat="1, 180", last="Identity(logits)"):
+    onnx = pytest.importorskip("onnx")
+    pytest.importorskip("onnx2pytorch")
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["" : 13, "mine" : 1]>
+        net (float[{sizes}] image) => (float[?, 4] scores) <int64[2] flat = {{{flat}}}> {{
+            {nodes_before}
+            maps = Conv <kernel_shape = [3, 3]> (x, w0, b0)
+            rows = Reshape(maps, flat)
+            logits = Gemm <transB = 1> (rows, w3, b3)
+            scores = {last}
+        }}""")
+    for layer in (0, 3):
+        for name, value in (("w", network[layer].weight), ("b", network[layer].bias)):
+            model.graph.initializer.append(onnx.numpy_helper.from_array(value.detach().numpy(), f"{name}{layer}"))
+    onnx.save(model, file)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"sizes": "1, 3, 8, 8"},
+        {"sizes": "2, 3, 8, 8", "flat": "2, -1"},
+        {"sizes": "N, 3, H, W", "flat": "-1, 180", "last": "Softmax(logits)"},
+        {"sizes": "1, 8, 8, 3", "nodes_before": "x = Transpose <perm = [0, 3, 1, 2]> (image)"},
+    ],
+)
+def test_onnx_takes_batches_and_gives_gradients(tmp_path, network, form):
+    write_onnx(tmp_path / "m.onnx", network, **form)
+    network[1] = nn.Identity()
+    results = []
+    for model in (load_model(tmp_path / "m.onnx", None, SHAPE).model, network):
+        images = IMAGES.clone().requires_grad_()
+        results.append((model(images), torch.autograd.grad(model(images)[:, 1].sum(), images)))
+    torch.testing.assert_close(*results)
+
+
+def test_onnx_that_differs_from_onnxruntime_or_names_a_function_is_refused(tmp_path, network, monkeypatch):
+    write_onnx(tmp_path / "m.onnx", network, "1, 3, 8, 8", last="mine.Load(logits)")
+    with pytest.raises(UnsupportedError, match="operator 'Load'"):
+        load_model(tmp_path / "m.onnx", None, SHAPE)
+    write_onnx(tmp_path / "m.onnx", network, "1, 3, 8, 8")
+    monkeypatch.setattr("trojbench.models.onnx_models.ConvertModel", lambda _: network)
+    with pytest.raises(UnsupportedError, match="differ from onnxruntime"):
+        load_model(tmp_path / "m.onnx", None, SHAPE)
+
+
+@pytest.mark.parametrize("text", ["0.1,0.25,1", "[0.1, 0.25, 1.0]", "0,1;0,25;1", "0,1 0,25 1", "0,1, 0,25, 1"])
+def test_means_as_people_type_them(text):
+    assert parse_normalisation(text, "0,5") == ((0.1, 0.25, 1.0), (0.5,))
+
+
+@pytest.mark.parametrize(
+    ("mean", "std"), [("0.5", None), ("0.5", "0"), ("nan", "1"), ("0.1,0.2", "1"), ("123", "58"), ("0,1,0,2,0,3", "1")]
+)
+def test_bad_means(mean, std):
+    with pytest.raises(InputError):
+        parse_normalisation(mean, std)

@@ -1,0 +1,103 @@
+"""`trojbench scan` and `trojbench calibrate`."""
+
+import sys
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from trojbench.cli.options import given
+from trojbench.errors import InputError
+
+EXIT_CODES = {"nothing-found": 0, "suspicious": 3, "inconclusive": 4}
+
+
+def scan(
+    model: Annotated[str, Argument(help="A weights file, an ONNX file, a timm folder or hf-hub:OWNER/NAME.")],
+    data: Annotated[Path, Option(help="A folder of clean images, with a folder for each class.")],
+    arch: Annotated[str | None, Option(help="lenet5, a timm name, module:factory or file.py:factory.")] = None,
+    mean: Annotated[str | None, Option(help="The model's input mean, such as 0.485,0.456,0.406.")] = None,
+    std: Annotated[str | None, Option(help="Its std. Without these two, the model gets pixels in [0, 1].")] = None,
+    size: Annotated[int | None, Option(min=1, help="Scale and centre-crop the images to this square.")] = None,
+    class_map: Annotated[Path | None, Option(help="A file that maps folder names to outputs.")] = None,
+    defense: Annotated[str | None, Option(help="The detector.  [default: multiprobe]")] = None,
+    fitted: Annotated[Path | None, Option(help="A learnt detector that `run` saved under detectors/.")] = None,
+    settings: Annotated[list[str] | None, Option("--set", help="A detector setting, such as nc.steps=100.")] = None,
+    threshold: Annotated[str | None, Option(help="A score, or a file from `calibrate`, to judge by.")] = None,
+    time_budget: Annotated[float | None, Option(help="Stop after about this many seconds.")] = None,
+    seed: Annotated[int, Option(min=0, max=2**32 - 1, metavar="N", help="Seeds the detector's search.")] = 0,
+    json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    out: Annotated[Path | None, Option(help="A folder for report.html and scan.json.")] = None,
+) -> None:
+    """Look for a backdoor in one model. Exits with 0 (nothing found), 3 (suspicious) or 4 (inconclusive)."""
+    from trojbench.scanning.checkpoint import Checkpoint
+    from trojbench.scanning.detector import DEFAULT_DEFENSE, choose_detector
+    from trojbench.scanning.inspection import deadline_after
+    from trojbench.scanning.presentation import as_json, as_page, as_text
+
+    deadline = deadline_after(time_budget)
+    if out is not None:
+        _make_folder(out)
+    # Whatever a model's or a detector's code prints must not end up in the JSON.
+    with redirect_stdout(sys.stderr):
+        params = _parameters(settings, defense or DEFAULT_DEFENSE)
+        detector = choose_detector(defense, params, _number_or_file(threshold), fitted)
+        checkpoint = Checkpoint(model, data, arch, mean, std, size, class_map)
+        result, names = checkpoint.scan(detector, deadline, seed, partial(typer.echo, err=True))
+    typer.echo(as_json(result) if json else as_text(result, names))
+    if out is not None:
+        (out / "scan.json").write_text(as_json(result) + "\n")
+        (out / "report.html").write_text(as_page(result, names, model), encoding="utf-8", errors="replace")
+        typer.echo(f"Report: {out / 'report.html'}", err=True)
+    elif result.verdict == "suspicious" and result.examples is not None:
+        typer.echo("Add --out DIR for a report that shows the recovered trigger.", err=True)
+    raise typer.Exit(EXIT_CODES[result.verdict])
+
+
+def calibrate(
+    scores: Annotated[list[Path], Argument(help="scores.csv tables whose clean models set the thresholds.")],
+    held_out: Annotated[list[Path], Option(help="A scores.csv of other models, to measure on. May be repeated.")],
+    out: Annotated[Path, Option(help="The JSON file to write.")],
+    measured_on: Annotated[str, Option(help="A few words on the held-out models, which `scan` shows.")] = "",
+) -> None:
+    """Set each detector's threshold for 5% false positives, and measure it on other models."""
+    from trojbench.scanning import thresholds
+
+    if out.is_dir():
+        raise InputError(f"--out {out} is a folder. Name a JSON file.")
+    measured = thresholds.calibrate(scores, held_out, measured_on)
+    _make_folder(out.parent)
+    out.write_text(measured.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    for name, cut in measured.defenses.items():
+        typer.echo(
+            f"{name}: a score above {cut.threshold:.4g} flags {cut.false_positives} of {cut.clean_models} clean "
+            f"and {cut.true_positives} of {cut.poisoned_models} poisoned held-out models."
+        )
+
+
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot make the folder {folder}: {error.strerror}.") from None
+
+
+def _number_or_file(threshold: str | None) -> float | Path | None:
+    if threshold is None:
+        return None
+    try:
+        return float(threshold)
+    except ValueError:
+        return Path(threshold)
+
+
+def _parameters(assignments: list[str] | None, defense: str) -> dict[str, Any]:
+    from trojbench import registry
+
+    prefix, settings = f"{registry.label(defense).lower()}.", given(assignments)
+    if strangers := [name for name in settings if not name.startswith(prefix)]:
+        raise InputError(f"--set takes {prefix}NAME=VALUE for this scan, not {strangers[0]}.")
+    return {name.removeprefix(prefix): value for name, value in settings.items()}

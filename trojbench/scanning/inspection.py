@@ -1,0 +1,198 @@
+"""The scan itself: accuracy, then the detector, then its trigger on images that it has not seen."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trojbench.api.defense import Defense
+from trojbench.data.arrays import rank_in_class
+from trojbench.data.samples import image_budget
+from trojbench.errors import InputError
+from trojbench.findings import Finding, make_suspect
+from trojbench.models.architectures import count_outputs
+from trojbench.models.limits import check_classes, check_shape
+from trojbench.models.logits import as_logits
+from trojbench.scanning.competence import ADVICE, near_chance, predict
+from trojbench.scanning.detector import Detector, choose_detector
+from trojbench.scanning.result import ScanResult, Verdict
+from trojbench.scanning.thresholds import Threshold
+
+IMAGES_PER_CLASS = 75
+HOLD_OUT_EVERY = 3
+EXAMPLES = 4
+DOUBTFUL_ACCURACY = 0.6
+
+
+def scan(
+    model: nn.Module,
+    images: Tensor | np.ndarray,
+    labels: Tensor | np.ndarray | Sequence[int],
+    *,
+    defense: str | Defense | None = None,
+    params: Mapping[str, Any] | None = None,
+    threshold: float | Path | None = None,
+    fitted: str | Path | None = None,
+    time_budget: float | None = None,
+    seed: int = 0,
+) -> ScanResult:
+    """Look for a backdoor in a classifier, on the device where it is. The model is left as it was.
+
+    `model` maps pixels in [0, 1] to logits or probabilities. `images` are clean, N x C x H x W, as floats in [0, 1]
+    or uint8; `labels` are output indices. The keyword arguments are the options of `trojbench scan`.
+    """
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    deadline = deadline_after(time_budget)
+    detector = choose_detector(defense, params, threshold, Path(fitted) if fitted else None)
+    with _borrowed(model), torch.random.fork_rng(devices=[]):
+        return inspect_model(model, torch.as_tensor(images), torch.as_tensor(labels), detector, deadline, seed)
+
+
+def deadline_after(seconds: float | None) -> float:
+    if seconds is not None and not seconds > 0:
+        raise InputError(f"The time budget must be above 0 seconds, not {seconds}.")
+    return time.monotonic() + (seconds or math.inf)
+
+
+def inspect_model(
+    model: nn.Module,
+    images: Tensor,
+    labels: Tensor,
+    detector: Detector,
+    deadline: float,
+    seed: int,
+    arch: str | None = None,
+    progress: Callable[[str], None] = lambda _: None,
+) -> ScanResult:
+    """Freezes `model`, which must be in eval mode."""
+    started = time.monotonic()
+    device = next((tensor.device for tensor in chain(model.parameters(), model.buffers())), images.device)
+    images, labels = (tensor.to(device) for tensor in _sample(images, labels))
+    classes = count_outputs(model, images[:2], "the model")
+    check_classes(classes)
+    if labels.max() >= classes:
+        raise InputError(f"The labels reach {int(labels.max())}, but the model's outputs are 0 to {classes - 1}.")
+    model = as_logits(model, images[:8])
+    held_out = _held_out(labels)
+    suspect = make_suspect(model, images[~held_out], labels[~held_out], seed, deadline)
+
+    logits = predict(model, images)
+    result = ScanResult("inconclusive", "", detector.name, None, len(images), classes, len(labels.unique()))
+    if not logits.isfinite().all():
+        return replace(result, reason="The model's outputs on the clean images are not finite.")
+    accuracy = float((logits.argmax(1) == labels).double().mean())
+    result = replace(result, accuracy=accuracy, notes=tuple(_notes(accuracy, result)))
+    progress(f"Accuracy {accuracy:.1%} on {len(images)} clean images of {result.classes_with_images} classes.")
+    detector.check(suspect, arch)
+    if near_chance(logits.argmax(1), labels, classes):
+        reason = f"An accuracy of {accuracy:.1%} on {len(images)} clean images is too near chance. {ADVICE}"
+        return replace(result, reason=reason, notes=())
+
+    progress(f"Scanning with {detector.name} ...")
+    finding = detector.examine(suspect)
+    verdict, reason = _decide(finding, detector.threshold)
+    result = replace(
+        result,
+        verdict=verdict,
+        reason=reason,
+        score=finding.score,
+        calibration=detector.threshold if isinstance(detector.threshold, Threshold) else None,
+        target=finding.target if verdict == "suspicious" else None,
+        candidate=finding.target,
+        source=finding.source,
+        unfinished=finding.unfinished,
+        class_scores=() if finding.class_scores is None else tuple(map(_finite, finding.class_scores)),
+        parts={name: _finite(part) for name, part in finding.parts.items()},
+    )
+    meant = held_out & (labels != finding.target if finding.source is None else labels == finding.source)
+    if finding.trigger and finding.target is not None and meant.any():
+        result = _try_trigger(result, model, finding.trigger, images[meant], logits[meant])
+    return replace(result, seconds=time.monotonic() - started)
+
+
+@contextmanager
+def _borrowed(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    learnable = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+        for parameter, requires_grad in learnable:
+            parameter.requires_grad_(requires_grad)
+
+
+def _sample(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """A bounded number of float images that take their classes in turn."""
+    if images.ndim != 4 or len(images) == 0 or labels.shape != images.shape[:1]:
+        raise InputError(f"Expected N x C x H x W images and N labels, not {(*images.shape,)} and {(*labels.shape,)}.")
+    check_shape(images.shape[1:])
+    if labels.is_floating_point() or labels.min() < 0:
+        raise InputError("The labels must be integers from 0: the indices of the model's outputs.")
+    ranks = torch.from_numpy(rank_in_class(labels.cpu().numpy()))
+    chosen = ranks.argsort(stable=True)[: min(image_budget(images.shape[1:]), int((ranks < IMAGES_PER_CLASS).sum()))]
+    images = images.detach()[chosen]
+    images = images / 255 if images.dtype == torch.uint8 else images.float()
+    if not (images.min() >= 0 and images.max() <= 1):
+        raise InputError("The images must be floats in [0, 1] or uint8. Put any normalisation inside the model.")
+    return images, labels[chosen].long()
+
+
+def _held_out(labels: Tensor) -> Tensor:
+    """About a third of each class, but never its first image, unless no class has a second."""
+    ranks = torch.from_numpy(rank_in_class(labels.cpu().numpy())).to(labels.device)
+    if ranks.any():
+        return ranks % HOLD_OUT_EVERY == 1
+    # Among a few classes, each one's only image is worth more to the detector.
+    return torch.arange(len(labels), device=labels.device) % 20 == 19
+
+
+def _notes(accuracy: float, result: ScanResult) -> Iterator[str]:
+    if accuracy < DOUBTFUL_ACCURACY:
+        yield f"The accuracy is low, which weakens the scan. {ADVICE}"
+    if result.classes_with_images < result.classes:
+        yield (
+            f"The images cover {result.classes_with_images} of {result.classes} classes. "
+            "A backdoor that works only on the others cannot be found."
+        )
+
+
+def _decide(finding: Finding, threshold: Threshold | str) -> tuple[Verdict, str]:
+    if finding.score is None:
+        return "inconclusive", f"The detector has no answer: {str(finding.inconclusive).rstrip('.')}."
+    if isinstance(threshold, str):
+        return "inconclusive", f"There is a score but no verdict: {threshold}. Give one with --threshold."
+    if finding.score > threshold.threshold:
+        return "suspicious", "The score is above the threshold."
+    if finding.unfinished:
+        return "inconclusive", "The time budget ran out before the scan was complete, with nothing found by then."
+    return "nothing-found", "The score is not above the threshold. That does not prove that there is no backdoor."
+
+
+@torch.no_grad()
+def _try_trigger(
+    result: ScanResult, model: nn.Module, trigger: Callable[[Tensor], Tensor], images: Tensor, logits: Tensor
+) -> ScanResult:
+    triggered = torch.cat([(trigger(chunk).clamp(0, 1) * 255).round() / 255 for chunk in images.split(16)])
+    return replace(
+        result,
+        trigger_success=float((predict(model, triggered).argmax(1) == result.candidate).double().mean()),
+        success_without_trigger=float((logits.argmax(1) == result.candidate).double().mean()),
+        held_out_images=len(images),
+        examples=torch.stack([images[:EXAMPLES], triggered[:EXAMPLES]]).cpu(),
+    )
+
+
+def _finite(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None
