@@ -131,6 +131,9 @@ def descend(
             break
     for parameter in parameters:
         parameter.requires_grad_(False).grad = None
+    # A graph's memory is otherwise held until this process runs out, which starves others on the same GPU.
+    del replay
+    torch.cuda.empty_cache()
 
 
 def triggered_logits(network: Network, family: Family, values: Tensor, images: Tensor) -> Tensor:

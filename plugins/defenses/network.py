@@ -12,7 +12,8 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 from trojbench import Defense, Suspect, UnsupportedError, hardware
 from trojbench_plugins.layers import weighted_layers
 
-ACTIVATIONS_AT_ONCE = {"cpu": 20_000_000, "cuda": 400_000_000}
+ACTIVATIONS_AT_ONCE = 100_000_000
+ACTIVATIONS_AT_ONCE_ON_GPU = 800_000_000
 
 
 class Network:
@@ -27,7 +28,7 @@ class Network:
         self.multiplications = sum(_multiplications(module, output) for module, _, output in calls)
         """The cost of one image's forward pass."""
         activations = sample[0].numel() * 8 + sum(output.numel() for _, _, output in calls)
-        self.capacity = max(1, ACTIVATIONS_AT_ONCE.get(suspect.device.type, 20_000_000) // activations)
+        self.capacity = max(1, (ACTIVATIONS_AT_ONCE_ON_GPU if sample.is_cuda else ACTIVATIONS_AT_ONCE) // activations)
         """How many images a gradient pass may hold."""
 
         if not tuned:

@@ -1,0 +1,137 @@
+"""Inversion in several small families of triggers. docs/multiprobe.md gives the reasons for its design."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from trojbench import Evidence, Suspect
+from trojbench_plugins.defenses.families import Coarse, Faint, Family, Sparse, Stripes, Tint, Trigger, Warp
+from trojbench_plugins.defenses.inversion import Goals, chunks, descend, spread_sample, triggered_logits
+from trojbench_plugins.defenses.network import GradientDefense, Network
+from trojbench_plugins.defenses.screening import screen
+
+PROBES: dict[str, tuple[Family, float]] = {
+    "sparse": (Coarse(Sparse(share=0.02), cells=56), 0.5),
+    "faint": (Coarse(Faint(rms=0.05), cells=56), 0.35),
+    "stripes": (Stripes(rms=0.08), 0.6),
+    "warp": (Warp(pixels=0.7), 0.4),
+    "tint": (Tint(rms=0.3), 0.5),
+}
+"""Each probe's family, and the lead that clean models seldom exceed in it."""
+RIVALS = 7
+PROGRESS_FLOOR = 0.1
+"""Keeps ratios among triggers that do next to nothing from counting."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """What one probe found."""
+
+    class_scores: Tensor
+    trigger: Trigger
+
+
+class MultiProbe(GradientDefense):
+    """Suspects the class that a weak trigger of some simple kind brings much closer than it brings any other."""
+
+    citation = "trojbench"
+
+    steps: int = Field(64, ge=1, le=100_000)
+    """Optimisation steps for each class and probe."""
+    batch: int = Field(6, ge=1, le=1024)
+    """Images for each class in a step."""
+    learning_rate: float = Field(0.4, gt=0)
+    """Adam's."""
+    test_images: int = Field(150, ge=1, le=100_000)
+    """Images held out to measure the triggers on; never more than half."""
+    finalists: int = Field(10, ge=2, le=100_000)
+    """Classes inverted in full by each probe. More classes than this are screened first."""
+    screening_share: float = Field(0.4, gt=0, lt=1)
+    """The share of the steps that screening takes."""
+    screening_budget: float = Field(3e10, gt=0)
+    """Over the multiplications in a forward pass, this gives the triggers in a screening; at least `finalists`."""
+
+    def scan(self, suspect: Suspect) -> Evidence:
+        order = spread_sample(suspect, len(suspect.images))
+        held_out = min(self.test_images, len(order) // 2)
+        test, fit = (
+            replace(suspect, images=suspect.images[rows], labels=suspect.labels[rows])
+            for rows in (order[:held_out], order[held_out:])
+        )
+        goals = Goals.every_class(suspect)
+        goals = goals[goals.eligible(fit.labels).any(1) & goals.eligible(test.labels).any(1)]
+        if len(goals) < 2:
+            return Evidence(inconclusive="too few images to compare two classes as targets")
+
+        network = Network(suspect)
+        clean_logits = network.logits(test.images)
+        results = {}
+        for name, (family, usual_lead) in PROBES.items():
+            finalists, values = self.invert(fit, network, family, goals)
+            if suspect.out_of_time():
+                break
+            logits = triggered_logits(network, family, values, test.images)
+            scores = leads(progress(finalists, test.labels, clean_logits, logits)) / usual_lead
+            class_scores = scores.min().repeat(suspect.classes).index_copy(0, finalists.targets, scores)
+            results[name] = Result(class_scores, Trigger(family, values[scores.argmax()]))
+        if not results:
+            return Evidence(inconclusive="the time ran out before the first probe ended", unfinished=True)
+
+        parts = {name: float(result.class_scores.max()) for name, result in results.items()}
+        best = max(parts, key=parts.__getitem__)
+        return Evidence(
+            class_scores=torch.stack([result.class_scores for result in results.values()]).amax(0),
+            score=parts[best],
+            parts=parts,
+            target=int(results[best].class_scores.argmax()),
+            trigger=results[best].trigger,
+            unfinished=len(results) < len(PROBES),
+        )
+
+    def invert(self, suspect: Suspect, network: Network, family: Family, goals: Goals) -> tuple[Goals, Tensor]:
+        """The goals that were pursued to the end, and their triggers' values."""
+        steps = self.steps
+        if len(goals) > self.finalists:
+            affordable = int(self.screening_budget / max(1, network.multiplications))
+            heats = min(len(goals), max(self.finalists, affordable))
+            first_steps = max(1, int(self.screening_share * steps))
+            goals, values = screen(suspect, network, family, goals, heats, first_steps, self.learning_rate)
+            goals, values, steps = goals[: self.finalists], values[: self.finalists], max(1, steps - first_steps)
+        else:
+            values = family.start(len(goals), suspect.images.shape[1:], suspect.rng).to(suspect.device)
+
+        def strengthened(goals: Goals, values: Tensor) -> Tensor:
+            def loss(indices: Tensor) -> Tensor:
+                return -goals.margins(network(family.apply(values, suspect.images[indices])))
+
+            descend(suspect, [values], loss, goals.draw(suspect, steps, self.batch), self.learning_rate)
+            return values
+
+        for rows in chunks(len(goals), self.batch, network, suspect):
+            values[rows] = strengthened(goals[rows], values[rows].clone())
+        return goals, values
+
+
+def progress(goals: Goals, labels: Tensor, clean_logits: Tensor, logits: Tensor) -> Tensor:
+    """For each goal, the share of the way to its target's decision boundary that its trigger moves the images."""
+    before = goals.margins(clean_logits.expand_as(logits))
+    sources = labels.unique()
+    members = (labels[:, None] == sources).float()
+    means = members / members.sum(0)
+    eligible = goals.eligible(sources)
+    weights = eligible / eligible.sum(1, keepdim=True)
+
+    distances = (-before @ means).clamp(min=0)
+    # Averaged with the target's usual distance, since look-alike classes start next to the boundary.
+    distances = (distances + (weights * distances).sum(1, keepdim=True)) / 2
+    shares = ((goals.margins(logits) - before) @ means).clamp(min=0) / distances.clamp(min=1e-6)
+    # A cubic mean over the sources, so that a trigger that works on one of them still shows.
+    return (weights * shares**3).sum(1) ** (1 / 3)
+
+
+def leads(shares: Tensor) -> Tensor:
+    """The logarithm of each share over the median of those that follow the largest."""
+    logs = (shares + PROGRESS_FLOOR).log()
+    return logs - logs.sort(descending=True).values[1 : 1 + RIVALS].quantile(0.5)
