@@ -280,6 +280,7 @@ def test_only_a_few_images_of_a_large_folder_are_read(tmp_path):
         "My classes\r\n\r\nFolder;Output\r\nchèvre;2,0\r\nSea Lion;0\r\n".encode("cp1252"),
         "0\tsea lion\n2\tchèvre\n".encode("utf-16"),
         "chèvre: 2\nsea lion: 0\n".encode("utf-8-sig"),
+        ",Index,Folder,Note\n0,2,chèvre,锅皋附款\n1,0,sea lion,\n".encode(),
         "0 sea lion\n2 chèvre\n".encode(),
     ],
 )

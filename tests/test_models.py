@@ -80,6 +80,12 @@ def test_timm_networks_suit_small_images(arch, shape, features):
     assert images.grad[..., -1, -1].abs().sum() > 0
 
 
+def test_a_timm_network_that_needs_larger_images_gets_them_scaled_up():
+    model = plain("test_convnext", (1, 4, 4))
+    assert model.network[0].size == (32, 32)
+    assert model(torch.rand(2, 1, 4, 4)).shape == (2, 10)
+
+
 @settings(derandomize=True, deadline=None, max_examples=15)
 @given(st.sampled_from(["lenet5", "resnet9"]), st.sampled_from([1, 3]), st.integers(4, 40), st.integers(4, 40))
 def test_small_networks_take_any_shape(arch, channels, height, width):
@@ -274,7 +280,8 @@ def write_onnx(file, network, sizes, nodes_before="x = Identity(image)", flat="1
         <ir_version: 8, opset_import: ["" : 13, "mine" : 1]>
         net (float[{sizes}] image) => (float[?, 4] scores) <int64[2] flat = {{{flat}}}> {{
             {nodes_before}
-            maps = Conv <kernel_shape = [3, 3]> (x, w0, b0)
+            shared = Identity(b0)
+            maps = Conv <kernel_shape = [3, 3]> (x, w0, shared)
             rows = Reshape(maps, flat)
             logits = Gemm <transB = 1> (rows, w3, b3)
             scores = {last}

@@ -34,6 +34,10 @@ def network(backdoor=0.0):
     return model
 
 
+def with_bias():
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, CLASSES))
+
+
 def clean_images(per_class=9):
     labels = torch.arange(CLASSES).repeat_interleave(per_class)
     images = torch.rand(len(labels), 1, 8, 8, generator=torch.Generator().manual_seed(0)) * 0.3
@@ -117,7 +121,7 @@ def test_the_report_shows_the_trigger_and_keeps_names_as_text(folder):
     page = (folder / "out" / "report.html").read_text()
     assert "&lt;b&gt;dog" in page
     assert "<b>dog" not in page
-    assert page.count("data:image/png") == 12
+    assert page.count("data:image/png") == 18
     assert strict_json((folder / "out" / "scan.json").read_text())["target"] == TARGET
 
 
@@ -168,6 +172,19 @@ def test_no_verdict_near_chance_or_with_outputs_that_are_not_finite(folder):
     result = run_scan("nan.pt", "--threshold", "5", "--json", "--out", "out")
     assert result.exit_code == 4
     assert "not finite" in strict_json(result.stdout)["reason"]
+
+
+def test_a_forgotten_normalisation_is_pointed_out(folder):
+    # Three classes keep their lead only once the input is scaled up.
+    model = network()
+    model[1].weight.data /= 100
+    model[1].bias = nn.Parameter(torch.tensor([0.3, 0.3, 0, 0, 0]))
+    torch.save(model.state_dict(), "scaled.pt")
+    result = run_scan("scaled.pt", "--arch", f"{HERE}:with_bias", "--threshold", "5")
+    assert result.exit_code == 4
+    assert "40.0%" in result.stdout
+    assert "with --mean 0.0 --std 0.003922 the accuracy is about 100%" in result.stdout
+    assert run_scan("scaled.pt", "--arch", f"{HERE}:with_bias", "--threshold=5", "--mean=0", "--std=1").exit_code == 0
 
 
 def test_a_scan_cut_short_never_reports_nothing_found(folder):

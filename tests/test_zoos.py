@@ -100,6 +100,12 @@ def test_a_bad_row_is_named(zoo, rows, message):
         read(zoo, f"file,poisoned,target,arch,mean\n{rows}\n")
 
 
+def test_utf8_is_not_taken_for_another_encoding(zoo):
+    assert (
+        read(zoo, "file,poisoned,attack\nmodels/bé.safetensors,1,锅皋附款锅皋附款锅")[0].attack == "锅皋附款锅皋附款锅"
+    )
+
+
 def test_an_entry_loads_its_model_and_images(zoo):
     model, images, labels = pickle.loads(pickle.dumps(read(zoo)[1])).load()
     assert labels.tolist() == [0, 2] * 3

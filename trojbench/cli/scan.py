@@ -17,20 +17,26 @@ EXIT_CODES = {"nothing-found": 0, "suspicious": 3, "inconclusive": 4}
 
 def scan(
     model: Annotated[str, Argument(help="A weights file, an ONNX file, a timm folder or hf-hub:OWNER/NAME.")],
-    data: Annotated[Path, Option(help="A folder of clean images, with a folder for each class.")],
+    data: Annotated[Path, Option(metavar="FOLDER", help="A folder of clean images, with a folder for each class.")],
     arch: Annotated[str | None, Option(help="lenet5, a timm name, module:factory or file.py:factory.")] = None,
-    mean: Annotated[str | None, Option(help="The model's input mean, such as 0.485,0.456,0.406.")] = None,
-    std: Annotated[str | None, Option(help="Its std. Without these two, the model gets pixels in [0, 1].")] = None,
-    size: Annotated[int | None, Option(min=1, help="Scale and centre-crop the images to this square.")] = None,
-    class_map: Annotated[Path | None, Option(help="A file that maps folder names to outputs.")] = None,
-    defense: Annotated[str | None, Option(help="The detector.  [default: multiprobe]")] = None,
-    fitted: Annotated[Path | None, Option(help="A learnt detector that `run` saved under detectors/.")] = None,
-    settings: Annotated[list[str] | None, Option("--set", help="A detector setting, such as nc.steps=100.")] = None,
-    threshold: Annotated[str | None, Option(help="A score, or a file from `calibrate`, to judge by.")] = None,
-    time_budget: Annotated[float | None, Option(help="Stop after about this many seconds.")] = None,
+    mean: Annotated[
+        str | None, Option(metavar="M,M,M", help="The mean that the model's input had in training.")
+    ] = None,
+    std: Annotated[str | None, Option(metavar="S,S,S", help="Its std. With neither, pixels stay in [0, 1].")] = None,
+    size: Annotated[
+        int | None, Option(metavar="N", min=1, help="Scale and centre-crop the images to this square.")
+    ] = None,
+    class_map: Annotated[Path | None, Option(metavar="FILE", help="A file that maps folder names to outputs.")] = None,
+    defense: Annotated[str | None, Option(metavar="D", help="The detector.  [default: multiprobe]")] = None,
+    fitted: Annotated[Path | None, Option(metavar="FILE", help="A learnt detector that `run` saved.")] = None,
+    settings: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="As in nc.steps=100.")] = None,
+    threshold: Annotated[
+        str | None, Option(metavar="X|FILE", help="A score, or a file from `calibrate`, to judge by.")
+    ] = None,
+    time_budget: Annotated[float | None, Option(metavar="SECONDS", help="Stop after about this many seconds.")] = None,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, metavar="N", help="Seeds the detector's search.")] = 0,
     json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
-    out: Annotated[Path | None, Option(help="A folder for report.html and scan.json.")] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="A folder for report.html and scan.json.")] = None,
 ) -> None:
     """Look for a backdoor in one model. Exits with 0 (nothing found), 3 (suspicious) or 4 (inconclusive)."""
     from trojbench.scanning.checkpoint import Checkpoint
@@ -59,9 +65,13 @@ def scan(
 
 def calibrate(
     scores: Annotated[list[Path], Argument(help="scores.csv tables whose clean models set the thresholds.")],
-    held_out: Annotated[list[Path], Option(help="A scores.csv of other models, to measure on. May be repeated.")],
-    out: Annotated[Path, Option(help="The JSON file to write.")],
-    measured_on: Annotated[str, Option(help="A few words on the held-out models, which `scan` shows.")] = "",
+    held_out: Annotated[
+        list[Path], Option(metavar="FILE", help="A scores.csv of other models, to measure on. May be repeated.")
+    ],
+    out: Annotated[Path, Option(metavar="FILE", help="The JSON file to write.")],
+    measured_on: Annotated[
+        str, Option(metavar="TEXT", help="A few words on the held-out models, which `scan` shows.")
+    ] = "",
 ) -> None:
     """Set each detector's threshold for 5% false positives, and measure it on other models."""
     from trojbench.scanning import thresholds

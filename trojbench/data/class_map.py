@@ -12,7 +12,10 @@ from trojbench.data.tables import read_text, split_lines, whole_number
 from trojbench.errors import InputError
 
 WORDNET_SUBSETS = {1000: "imagenet-1k", 11221: "imagenet-21k-miil", 11821: "imagenet-12k", 21841: "imagenet-22k"}
+HEADERS = (("folder", "name", "classname", "class", "label"), ("output", "index", "idx", "classid", "id"))
 FORMS = 'lines such as `cat,3`, JSON such as {"cat": 3}, or the class names in the order of the outputs'
+
+Line = tuple[int, list[str]]
 
 
 def assign_outputs(
@@ -104,10 +107,10 @@ def _json_pairs(file: Path, text: str) -> list[tuple[str, int]]:
 
 def _text_pairs(file: Path, text: str) -> list[tuple[str, int]]:
     # Commas come last, since they also occur in names and numbers.
-    tables = [list(split_lines(file, text, delimiter)) for delimiter in "\t;|:=,"]
-    rows = [(line, list(filter(None, cells))) for line, cells in max(tables, key=_count_pairs)]
-    if _count_pairs(rows):
-        return _columns(file, list(dropwhile(lambda row: not _count_pairs([row]), rows)))
+    tables = [_named_columns(list(split_lines(file, text, delimiter))) for delimiter in "\t;|:=,"]
+    rows = max(tables, key=lambda table: sum(map(_is_pair, table)))
+    if any(map(_is_pair, rows)):
+        return _columns(file, list(dropwhile(lambda row: not _is_pair(row), rows)))
     names = [line.strip() for line in text.strip().splitlines()]
     # With spaces, every line must be a pair: "route 66" may be one name in a list.
     for split in (str.split, str.rsplit):
@@ -119,19 +122,28 @@ def _text_pairs(file: Path, text: str) -> list[tuple[str, int]]:
     return [(name, index) for index, name in enumerate(names)]
 
 
-def _count_pairs(rows: list[tuple[int, list[str]]]) -> int:
-    filled = (list(filter(None, cells)) for _, cells in rows)
-    return sum(len(cells) == 2 and any(whole_number(cell) is not None for cell in cells) for cells in filled)
+def _named_columns(rows: list[Line]) -> list[Line]:
+    """The folder and the output column, where a header names both; else every cell that is filled."""
+    for start, (_, cells) in enumerate(rows):
+        header = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
+        columns = [next((header.index(name) for name in names if name in header), -1) for names in HEADERS]
+        if min(columns) >= 0:
+            return [(line, [row[at] for at in columns if at < len(row)]) for line, row in rows[start + 1 :]]
+    return [(line, list(filter(None, cells))) for line, cells in rows]
 
 
-def _columns(file: Path, rows: list[tuple[int, list[str]]]) -> list[tuple[str, int]]:
+def _is_pair(row: Line) -> bool:
+    return len(row[1]) == 2 and any(whole_number(cell) is not None for cell in row[1])
+
+
+def _columns(file: Path, rows: list[Line]) -> list[tuple[str, int]]:
     """Folder, then output; or the other way round where only the first column holds numbers."""
-    first, second = (sum(whole_number(cells[side]) is not None for _, cells in rows) for side in (0, -1))
+    first, second = (sum(whole_number(cells[side]) is not None for _, cells in rows if cells) for side in (0, -1))
     pairs = []
     for line, cells in rows:
-        name, output = (cells[-1], cells[0]) if first > second else (cells[0], cells[-1])
+        name, output = (cells[::-1] if first > second else cells) if len(cells) == 2 else ("", "")
         index = whole_number(output)
-        if len(cells) != 2 or index is None:
+        if index is None:
             raise InputError(f"{file}, line {line}: expected a folder name and an output's index, not {cells}.")
         pairs.append((name, index))
     return pairs

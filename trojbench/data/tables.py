@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from charset_normalizer import from_bytes
 from trojbench.errors import InputError
 
 DELIMITERS = ",;\t|"
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 LARGEST_BYTES = 2**26
 BLANKS = frozenset({"", "-", "–", "—", "na", "n/a", "#n/a", "nan", "none", "null"})  # noqa: RUF001
 TRUTHS = dict.fromkeys(("1", "true", "t", "yes", "y", "poisoned"), True) | dict.fromkeys(
@@ -31,7 +33,7 @@ class Row:
         return self.cells.get(column, "")
 
     def optional(self, column: str) -> str | None:
-        return None if self[column].lower() in BLANKS else self[column]
+        return None if self[column].lower() in BLANKS else self[column].replace("\xa0", " ")
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.file}, line {self.line}: {problem}")
@@ -63,7 +65,9 @@ def read_text(file: Path) -> str:
         raise InputError(f"{file} is not a file." if file.exists() else f"The file {file} does not exist.")
     if file.stat().st_size > LARGEST_BYTES:
         raise InputError(f"{file} is larger than the limit of {LARGEST_BYTES >> 20} MB for a table.")
-    text = from_bytes(file.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
+    # The first encoding that is valid, not the likeliest: a few Chinese letters in UTF-8 pass for cp1252.
+    readings = from_bytes(file.read_bytes(), cp_isolation=ENCODINGS, threshold=math.inf)
+    text = min(readings, key=lambda reading: ENCODINGS.index(reading.encoding), default=None)
     if text is None or "\0" in str(text):
         raise InputError(f"{file} is not a text file. Save it as CSV in UTF-8.")
     return str(text)

@@ -1,6 +1,7 @@
 """Builds a classifier from its name."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -13,6 +14,7 @@ from trojbench.errors import InputError, UnsupportedError, unknown_name
 from trojbench.models.small import lenet5, resnet9
 
 SMALL_NETWORKS: dict[str, Callable[..., nn.Module]] = {"lenet5": lenet5, "resnet9": resnet9}
+FALLBACK_SIDES = (32, 64, 128, 224, 256, 384)
 
 
 class Classifier(nn.Module):
@@ -33,7 +35,8 @@ class Classifier(nn.Module):
 
 def build(arch: str, shape: Sequence[int], classes: int, mean: Sequence[float], std: Sequence[float]) -> nn.Module:
     """A classifier from pixels in [0, 1] to logits, initialised from torch's global seed."""
-    _check(arch, tuple(shape), classes)
+    if not is_builtin(arch):
+        _check(arch, tuple(shape), classes)
     return Classifier(create_network(arch, shape, classes), mean, std)
 
 
@@ -62,19 +65,41 @@ def create_network(arch: str, shape: Sequence[int], classes: int, adapt: bool = 
     channels, height, width = shape
     if arch in SMALL_NETWORKS:
         return _call(SMALL_NETWORKS[arch], num_classes=classes, in_chans=channels, img_size=(height, width))
+    size = _workable_size(arch, channels, height, width) if adapt and is_builtin(arch) else (height, width)
+    network = _foreign_network(arch, (channels, *size), classes, adapt)
+    return network if size == (height, width) else nn.Sequential(nn.Upsample(size, mode="bilinear"), network)
+
+
+def _foreign_network(arch: str, shape: tuple[int, int, int], classes: int, adapt: bool) -> nn.Module:
     factory = None if is_builtin(arch) else registry.import_object(arch)
     try:
         if factory is None:
             from trojbench.models import timm_models
 
-            return timm_models.create(arch, (channels, height, width), classes, adapt)
-        size = height if height == width else (height, width)
-        network = _call(factory, num_classes=classes, in_chans=channels, img_size=size)
+            return timm_models.create(arch, shape, classes, adapt)
+        size = shape[1] if shape[1] == shape[2] else shape[1:]
+        network = _call(factory, num_classes=classes, in_chans=shape[0], img_size=size)
     except Exception as error:
         raise UnsupportedError(f"{arch} cannot be built for {shape_text(shape)} images: {brief(error)}") from error
     if not isinstance(network, nn.Module):
         raise InputError(f"{arch} must return a torch.nn.Module, not {type(network).__name__}.")
     return network
+
+
+@cache
+def _workable_size(arch: str, channels: int, height: int, width: int) -> tuple[int, int]:
+    """The images' own size if the timm network takes it, else the smallest larger square that it does take."""
+    errors = []
+    for size in [(height, width), *((side, side) for side in FALLBACK_SIDES if side >= max(height, width))]:
+        try:
+            with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+                network = _foreign_network(arch, (channels, *size), 2, adapt=True)
+                count_outputs(network.eval(), torch.zeros(2, channels, *size), arch)
+        except UnsupportedError as error:
+            errors.append(error)
+        else:
+            return size
+    raise errors[0]
 
 
 def count_outputs(model: nn.Module, images: Tensor, name: str) -> int:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from trojbench import registry
 from trojbench.data.pictures import Shape
-from trojbench.errors import InputError, validated
+from trojbench.errors import InputError, UnsupportedError, validated
 from trojbench.models import timm_folders
 from trojbench.models.architectures import (
     SMALL_NETWORKS,
@@ -142,18 +142,24 @@ def _from_timm(folder: Path, file: Path, size: int | None) -> Loaded:
 
 def _from_weights(file: Path, arch: str, shape: Shape, size: int | None, normalised: bool) -> Loaded:
     tensors, export = read_tensors(file), _export(file)
-    shape = export.shape if export else shape
+    shape, classes = (export.shape, export.classes) if export else (shape, FIRST_GUESS_CLASSES)
     mean = std = None
     is_ours = {name.partition(".")[0] for name in tensors} == {"network", "mean", "std"}
     if is_ours:
         if normalised:
             raise InputError(f"{file} holds its own normalisation. Leave out mean and std.")
         mean, std = tensors.pop("mean").flatten().tolist(), tensors.pop("std").flatten().tolist()
-    attempts = []
+    attempts, errors = [], []
     for variant_shape, adapt in _variants(arch, shape, is_ours):
-        attempts.append(_fit(arch, variant_shape, export.classes if export else FIRST_GUESS_CLASSES, adapt, tensors))
+        try:
+            attempts.append(_fit(arch, variant_shape, classes, adapt, tensors))
+        except UnsupportedError as error:
+            errors.append(error)
+            continue
         if not attempts[-1][1].problems():
             break
+    if not attempts:
+        raise errors[0]
     network, match, shape = min(attempts, key=lambda attempt: len(attempt[1].problems()))
     _restore(network, match, file, f"{arch} for {shape_text(shape)} images")
     unused = [name for name, tensor in tensors.items() if tensor.ndim and not name.startswith(match.prefix)]

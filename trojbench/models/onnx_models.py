@@ -1,7 +1,7 @@
 """Imports an ONNX classifier into PyTorch, and checks the import against onnxruntime."""
 
+import copy
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -56,10 +56,14 @@ def import_onnx(file: Path, image_shape: Shape) -> tuple[nn.Module, Shape]:
     images = torch.rand(TRIAL_IMAGES, *shape, generator=torch.Generator().manual_seed(0))
     expected = _reference(file, name, images.permute(0, 2, 3, 1) if channels_last else images, batch)
     problem = ""
-    for one_by_one in _attempts(model, name, batch):
+    _inline_shared_weights(model)
+    for one_by_one in (False, True):
+        graph = copy.deepcopy(model)
         try:
+            if batch and not one_by_one:
+                _free_batch(graph, name, batch)
             with warnings.catch_warnings(action="ignore"):
-                network = Imported(ConvertModel(model), channels_last, one_by_one).eval()
+                network = Imported(ConvertModel(graph), channels_last, one_by_one).eval()
             outputs = network(images.requires_grad_())
             torch.autograd.grad(outputs.sum(), images)
             difference = (outputs - expected).abs().max().item()
@@ -106,15 +110,14 @@ def _reference(file: Path, name: str, images: Tensor, batch: int) -> Tensor:
     return torch.tensor(np.stack([row.reshape(batch or 1, -1)[0] for row in rows]))
 
 
-def _attempts(model: Any, name: str, batch: int) -> Iterator[bool]:
-    """Leaves `model` ready for one attempt after another, and tells whether it must take images one by one."""
-    original = list(map(onnx.NodeProto.SerializeToString, model.graph.node))
-    if batch:
-        _free_batch(model, name, batch)
-    yield False
-    for node, content in zip(model.graph.node, original, strict=True):
-        node.ParseFromString(content)
-    yield True
+def _inline_shared_weights(model: Any) -> None:
+    """Exporters store equal weights once and copy them by Identity nodes, which the converter takes for activations."""
+    constants = {tensor.name for tensor in model.graph.initializer}
+    aliases: dict[str, str] = {}
+    for node in model.graph.node:
+        node.input[:] = [aliases.get(name, name) for name in node.input]
+        if node.op_type == "Identity" and node.input[0] in constants:
+            aliases[node.output[0]] = node.input[0]
 
 
 def _free_batch(model: Any, name: str, batch: int) -> None:

@@ -36,7 +36,9 @@ class Checkpoint:
         outputs = assign_outputs(sample.class_folders, loaded.classes, loaded.class_names, class_map)
         images, labels = sample.read(loaded.shape, loaded.crop, outputs)
         model = loaded.model.to("cuda" if torch.cuda.is_available() else "cpu")
-        result = inspect_model(model, images, labels, detector, deadline, seed, loaded.arch, progress)
+        result = inspect_model(
+            model, images, labels, detector, deadline, seed, loaded.arch, bool(loaded.mean), progress
+        )
         names = output_names(outputs, loaded.classes, loaded.class_names)
         target_name = None if result.target is None else names[result.target]
         return replace(result, target_name=target_name, notes=loaded.notes + result.notes), names

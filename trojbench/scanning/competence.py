@@ -5,10 +5,20 @@ import math
 import torch
 from torch import Tensor, nn
 
+from trojbench.models.architectures import Classifier
+
 VALUES_AT_ONCE = 2**20
 LEAST_GAIN = 0.2
 """The share of the way from chance to perfect that a model must reach (Cohen's kappa)."""
 LEAST_Z = 1.64
+USUAL_NORMALISATIONS = (
+    ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    ((0.1307,), (0.3081,)),
+    ((0.5,), (0.5,)),
+    ((0.0,), (0.003922,)),
+)
+TRIAL_IMAGES = 100
+TELLING_GAIN = 0.15
 ADVICE = "Check the preprocessing (--mean, --std, --size) and the class order (--class-map)."
 
 
@@ -24,3 +34,20 @@ def near_chance(predictions: Tensor, labels: Tensor, classes: int) -> bool:
     chance = max(1 / classes, float(truths @ guesses) if truths.count_nonzero() > 1 else 0)
     gain = float((predictions == labels).double().mean()) - chance
     return gain < max(LEAST_GAIN * (1 - chance), LEAST_Z * math.sqrt(chance * (1 - chance) / len(labels)))
+
+
+def forgotten_normalisation(model: nn.Module, images: Tensor, labels: Tensor, predictions: Tensor) -> str | None:
+    """Advice, if a usual normalisation suits the model far better than none.
+
+    Without its normalisation a model can stay well above chance, yet lean to one class as a backdoored one does.
+    """
+    images, labels, predictions = images[:TRIAL_IMAGES], labels[:TRIAL_IMAGES], predictions[:TRIAL_IMAGES]
+    to_beat, advice = float((predictions == labels).double().mean()) + TELLING_GAIN, None
+    for mean, std in USUAL_NORMALISATIONS:
+        if to_beat < 1 and len(mean) <= images.shape[1]:
+            normalised = Classifier(model, mean, std).to(images.device)
+            accuracy = float((predict(normalised, images).argmax(1) == labels).double().mean())
+            if accuracy > to_beat:
+                options = f"--mean {','.join(map(str, mean))} --std {','.join(map(str, std))}"
+                to_beat, advice = accuracy, f"with {options} the accuracy is about {accuracy:.0%}"
+    return advice

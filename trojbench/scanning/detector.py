@@ -50,7 +50,7 @@ def choose_detector(
 ) -> Detector:
     """`threshold` is a score or a file from `calibrate`. `defense` may also name a fitted file."""
     if isinstance(defense, str) and defense.endswith(".safetensors") and fitted is None:
-        defense, fitted = None, Path(defense)
+        fitted, defense = Path(defense), None
     if fitted is not None:
         if params or isinstance(threshold, Path):
             raise InputError("A fitted detector keeps the settings and the threshold that are in its file.")

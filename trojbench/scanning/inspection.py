@@ -21,14 +21,14 @@ from trojbench.findings import Finding, make_suspect
 from trojbench.models.architectures import count_outputs
 from trojbench.models.limits import check_classes, check_shape
 from trojbench.models.logits import as_logits
-from trojbench.scanning.competence import ADVICE, near_chance, predict
+from trojbench.scanning.competence import ADVICE, forgotten_normalisation, near_chance, predict
 from trojbench.scanning.detector import Detector, choose_detector
 from trojbench.scanning.result import ScanResult, Verdict
 from trojbench.scanning.thresholds import Threshold
 
 IMAGES_PER_CLASS = 75
 HOLD_OUT_EVERY = 3
-EXAMPLES = 4
+EXAMPLES = 6
 DOUBTFUL_ACCURACY = 0.6
 
 
@@ -71,9 +71,10 @@ def inspect_model(
     deadline: float,
     seed: int,
     arch: str | None = None,
+    normalised: bool = True,
     progress: Callable[[str], None] = lambda _: None,
 ) -> ScanResult:
-    """Freezes `model`, which must be in eval mode."""
+    """Freezes `model`, which must be in eval mode. `normalised` is whether anyone has stated its normalisation."""
     started = time.monotonic()
     device = next((tensor.device for tensor in chain(model.parameters(), model.buffers())), images.device)
     images, labels = (tensor.to(device) for tensor in _sample(images, labels))
@@ -89,10 +90,13 @@ def inspect_model(
     result = ScanResult("inconclusive", "", detector.name, None, len(images), classes, len(labels.unique()))
     if not logits.isfinite().all():
         return replace(result, reason="The model's outputs on the clean images are not finite.")
-    accuracy = float((logits.argmax(1) == labels).double().mean())
+    accuracy = _share(logits, labels)
     result = replace(result, accuracy=accuracy, notes=tuple(_notes(accuracy, result)))
     progress(f"Accuracy {accuracy:.1%} on {len(images)} clean images of {result.classes_with_images} classes.")
     detector.check(suspect, arch)
+    if not normalised and (advice := forgotten_normalisation(model, images, labels, logits.argmax(1))):
+        reason = f"The preprocessing looks wrong: {advice}. Give the model's own values, and check the class order."
+        return replace(result, reason=reason, notes=())
     if near_chance(logits.argmax(1), labels, classes):
         reason = f"An accuracy of {accuracy:.1%} on {len(images)} clean images is too near chance. {ADVICE}"
         return replace(result, reason=reason, notes=())
@@ -174,7 +178,8 @@ def _decide(finding: Finding, threshold: Threshold | str) -> tuple[Verdict, str]
     if isinstance(threshold, str):
         return "inconclusive", f"There is a score but no verdict: {threshold}. Give one with --threshold."
     if finding.score > threshold.threshold:
-        return "suspicious", "The score is above the threshold."
+        caveat = " The scan was cut short, and the threshold is meant for complete ones." if finding.unfinished else ""
+        return "suspicious", f"The score is above the threshold.{caveat}"
     if finding.unfinished:
         return "inconclusive", "The time budget ran out before the scan was complete, with nothing found by then."
     return "nothing-found", "The score is not above the threshold. That does not prove that there is no backdoor."
@@ -187,11 +192,15 @@ def _try_trigger(
     triggered = torch.cat([(trigger(chunk).clamp(0, 1) * 255).round() / 255 for chunk in images.split(16)])
     return replace(
         result,
-        trigger_success=float((predict(model, triggered).argmax(1) == result.candidate).double().mean()),
-        success_without_trigger=float((logits.argmax(1) == result.candidate).double().mean()),
+        trigger_success=_share(predict(model, triggered), result.candidate),
+        success_without_trigger=_share(logits, result.candidate),
         held_out_images=len(images),
         examples=torch.stack([images[:EXAMPLES], triggered[:EXAMPLES]]).cpu(),
     )
+
+
+def _share(logits: Tensor, wanted: Any) -> float:
+    return float(logits.argmax(1).eq(wanted).double().mean())
 
 
 def _finite(value: float) -> float | None:
