@@ -12,7 +12,7 @@ from torch import nn
 from trojbench import Suspect, UnsupportedError, ZooDefense
 from trojbench_plugins.defenses.corr import Correlation
 from trojbench_plugins.defenses.probing import by_zone
-from trojbench_plugins.defenses.stimuli import Recording, Stimuli, choose_neurons, react
+from trojbench_plugins.defenses.stimuli import Recording, Stimuli, choose_neurons, greys, react, textures
 from trojbench_plugins.defenses.topo import Topological
 from trojbench_plugins.defenses.ulp import LitmusPatterns
 from trojbench_plugins.defenses.weights import SortedWeights
@@ -91,6 +91,12 @@ def test_each_group_of_topo_separates_the_twins_alone(group):
     detector, (zoo, poisoned) = DETECTORS["topo"], twins(16)
     rows = np.stack([detector.scan(suspect).features[group] for suspect in zoo])
     assert roc_auc_score(poisoned[20:], detector.fit(rows[:20], poisoned[:20])(rows[20:])) == 1
+
+
+def test_topo_runs_without_textures_and_on_a_grid_finer_than_the_image():
+    row = features(Topological(textures=0, images=1, grid=10), suspect_of(twin(0, True)))
+    assert np.isfinite(row).all()
+    assert row.any()
 
 
 @each(DETECTORS)
@@ -187,12 +193,20 @@ def test_a_diverged_model_gets_no_features():
 
 
 def test_stimuli_paint_one_cell_at_each_level():
-    stimuli = Stimuli(torch.full((2, 3, 4, 6), 0.25), grid=2, levels=3)
+    bases = torch.full((2, 3, 4, 6), 0.25)
+    stimuli = Stimuli(bases, greys(bases[0], 3), grid=2)
     images = torch.cat(list(stimuli.batches())).unflatten(0, stimuli.shape)
     expected = torch.full((3, 3, 4, 6), 0.25)
     expected[..., :2, 3:] = torch.tensor([0, 0.5, 1]).view(3, 1, 1, 1)
     assert torch.equal(images[1, 1], expected)
     assert ((images[:, 0, 0] == 0).sum(0) == 1).all()
+
+
+def test_textures_are_colourful_and_grow_with_the_image():
+    patterns = textures(torch.zeros(3, 64, 8), 2, torch.Generator().manual_seed(0))
+    assert patterns.shape == (2, 3, 64, 8)
+    assert len(patterns[0].flatten(1).unique(dim=1).T) == 8
+    assert torch.equal(patterns[:, :, ::2], patterns[:, :, 1::2])
 
 
 @settings(max_examples=30, derandomize=True, deadline=None)

@@ -20,6 +20,8 @@ class Correlation(Probing):
         "Zheng, Zhang, Wagner, Goswami and Chen. Topological Detection of Trojaned Neural Networks. NeurIPS 2021"
     )
 
+    version: ClassVar[int] = 2
+
     bands: int = Field(5, ge=1, le=32)
     """Groups of consecutive layers. Single entries cannot be compared between models, as neuron order is arbitrary."""
     strongest: float = Field(0.4, gt=0, le=1)

@@ -7,7 +7,16 @@ from torch import Tensor
 
 from trojbench import Defense, Scorer, Suspect, UnsupportedError
 from trojbench_plugins.defenses.perceptron import fit_perceptron
-from trojbench_plugins.defenses.stimuli import Recording, Stimuli, choose_neurons, one_class_at_a_time, react, record
+from trojbench_plugins.defenses.stimuli import (
+    Recording,
+    Stimuli,
+    choose_neurons,
+    greys,
+    one_class_at_a_time,
+    react,
+    record,
+    textures,
+)
 
 PILOT_STIMULI = 128
 ZONE_RADII = (0.5, 0.7, 0.9)
@@ -15,14 +24,16 @@ ZONE_RADII = (0.5, 0.7, 0.9)
 
 
 class Probing(Defense):
-    """A detector that watches neurons while grey patches move over clean images."""
+    """A detector that watches neurons while patches move over clean images."""
 
-    images: int = Field(20, ge=1, le=100)
+    images: int = Field(10, ge=1, le=100)
     """Clean images to perturb, spread over the classes."""
     grid: int = Field(7, ge=1, le=32)
     """Patch positions along each side; a patch fills one cell of this grid."""
     levels: int = Field(4, ge=2, le=16)
     """Grey levels of the patch, from black to white."""
+    textures: int = Field(6, ge=0, le=32)
+    """Random patterns that the patch takes as well. Grey alone does not set off a colourful trigger."""
     neurons: int = Field(200, ge=3, le=3000)
     """The most neurons to keep, shared equally between the layers."""
     damping: float = Field(0.05, ge=0, le=100)
@@ -31,12 +42,14 @@ class Probing(Defense):
     def check(self, suspect: Suspect) -> None:
         react(suspect.model, suspect.images[:2])
 
-    def bases(self, suspect: Suspect) -> Tensor:
-        return one_class_at_a_time(suspect, self.images)
+    def stimuli(self, suspect: Suspect) -> Stimuli:
+        bases = one_class_at_a_time(suspect, self.images)
+        paints = torch.cat([greys(bases[0], self.levels), textures(bases[0], self.textures, suspect.rng)])
+        return Stimuli(bases, paints, self.grid)
 
     def probe(self, suspect: Suspect) -> Recording:
-        """Reactions with the axes position, base image and grey level."""
-        stimuli = Stimuli(self.bases(suspect), self.grid, self.levels)
+        """Reactions with the axes position, base image and paint."""
+        stimuli = self.stimuli(suspect)
         sample = torch.randperm(len(stimuli), generator=suspect.rng)[:PILOT_STIMULI]
         neurons = choose_neurons(record(suspect.model, stimuli.batches(sample)), self.neurons)
         seen = record(suspect.model, stimuli.batches(), neurons)

@@ -1,5 +1,6 @@
 """Perturbed images, and what a model's neurons and logits do on them."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -10,22 +11,24 @@ from trojbench import Suspect, UnsupportedError
 from trojbench_plugins.layers import watch_inputs, weighted_layers
 
 BATCH_PIXELS = 2**17
+TEXELS = 32
 
 
 @dataclass(frozen=True)
 class Stimuli:
-    """Every base image with one cell of a grid painted in every grey level, ordered by cell, base and level."""
+    """Every base image with one cell of a grid in every paint, ordered by cell, base and paint."""
 
     bases: Tensor
+    paints: Tensor
+    """Whole images, from which the cell is copied."""
     grid: int
-    levels: int
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return self.grid**2, len(self.bases), self.levels
+        return self.grid**2, len(self.bases), len(self.paints)
 
     def __len__(self) -> int:
-        return self.grid**2 * len(self.bases) * self.levels
+        return math.prod(self.shape)
 
     def batches(self, indices: Tensor | None = None) -> Iterator[Tensor]:
         """Build the stimuli a batch at a time, since all of them need not fit in memory."""
@@ -34,10 +37,18 @@ class Stimuli:
         cell_of_pixel = row[:, None] * self.grid + column
         indices = torch.arange(len(self)) if indices is None else indices
         for batch in indices.to(device).split(batch_size(self.bases)):
-            index = batch.view(-1, 1, 1, 1)
-            painted = cell_of_pixel == index // (self.levels * len(self.bases))
-            grey = index % self.levels / (self.levels - 1)
-            yield torch.where(painted, grey, self.bases[batch // self.levels % len(self.bases)])
+            cell, base, paint = torch.unravel_index(batch, self.shape)
+            yield torch.where(cell_of_pixel == cell.view(-1, 1, 1, 1), self.paints[paint], self.bases[base])
+
+
+def greys(image: Tensor, count: int) -> Tensor:
+    return torch.linspace(0, 1, count).view(-1, 1, 1, 1).expand(-1, *image.shape).to(image)
+
+
+def textures(image: Tensor, count: int, rng: torch.Generator) -> Tensor:
+    """Random patterns of saturated colours, coarse enough that a model for large images does not see them as grey."""
+    texels = torch.randint(2, (count, len(image), *(min(side, TEXELS) for side in image.shape[1:])), generator=rng)
+    return nn.functional.interpolate(texels.to(image), image.shape[1:])
 
 
 @dataclass(frozen=True)

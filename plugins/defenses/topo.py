@@ -9,6 +9,7 @@ from torch import Tensor
 from trojbench import Evidence, Suspect
 from trojbench_plugins.defenses import persistence
 from trojbench_plugins.defenses.probing import Probing, by_zone
+from trojbench_plugins.defenses.stimuli import Stimuli
 
 
 class Topological(Probing):
@@ -18,14 +19,21 @@ class Topological(Probing):
         "Zheng, Zhang, Wagner, Goswami and Chen. Topological Detection of Trojaned Neural Networks. NeurIPS 2021"
     )
 
+    version: ClassVar[int] = 2
+
     variant: Literal["zones", "pooled", "per-position"] = "zones"
     """`zones`: a diagram for each position, summarised over rings around the centre. `pooled`: one diagram of all
-    stimuli, as in the paper. `per-position`: distance correlation on a blank image, as in the authors' code."""
+    stimuli, as in the paper. `per-position`: distance correlation on a blank image, as in the authors' code. The
+    last two use neither textures nor damping."""
     landmarks: int = Field(300, ge=4, le=3000)
     """The most neurons from which H1 is computed. With more, it is approximated from that many, spread far apart."""
 
-    def bases(self, suspect: Suspect) -> Tensor:
-        return torch.zeros_like(suspect.images[:1]) if self.variant == "per-position" else super().bases(suspect)
+    def stimuli(self, suspect: Suspect) -> Stimuli:
+        stimuli = super().stimuli(suspect)
+        if self.variant == "zones":
+            return stimuli
+        bases = stimuli.bases if self.variant == "pooled" else torch.zeros_like(stimuli.bases[:1])
+        return Stimuli(bases, stimuli.paints[: self.levels], self.grid)
 
     def scan(self, suspect: Suspect) -> Evidence:
         seen = self.probe(suspect)

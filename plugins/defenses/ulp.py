@@ -30,7 +30,6 @@ class LitmusPatterns(GradientDefense, ZooDefense):
     """Adam's step size for the classifier."""
     sort: bool = True
     """Sort each pattern's logits, so that it does not matter which class is the target."""
-    start: float = 1.0
 
     def read(self, patterns: Tensor, suspect: Suspect) -> Tensor:
         logits = suspect.model(patterns)
@@ -39,7 +38,7 @@ class LitmusPatterns(GradientDefense, ZooDefense):
 
     def learn(self, zoo: Sequence[Suspect], poisoned: Tensor) -> dict[str, Tensor]:
         device = zoo[0].device
-        patterns = (self.start * torch.rand(self.patterns, *zoo[0].images.shape[1:], generator=zoo[0].rng)).to(device)
+        patterns = torch.rand(self.patterns, *zoo[0].images.shape[1:], generator=zoo[0].rng).to(device)
         labels = poisoned.to(device, torch.float32)
         shares = 0.5 / torch.where(labels > 0, labels.sum(), (1 - labels).sum())
         with torch.no_grad():
@@ -52,6 +51,7 @@ class LitmusPatterns(GradientDefense, ZooDefense):
         optimiser = torch.optim.Adam(groups, capturable=device.type == "cuda")
 
         def standardise() -> None:
+            # Centring on the midpoint of the two groups stands in for a bias.
             learnt["centre"].copy_(shares @ readings)
             learnt["scale"].copy_((shares @ (readings - learnt["centre"]).square()).sqrt() + 1e-3)
 

@@ -33,7 +33,7 @@ def cycles(shapes: Sequence[Shape]) -> Figure:
         # A sideways scatter keeps the edges within one layer from covering each other.
         sideways = np.random.default_rng(0).uniform(-0.18, 0.18, len(place))
         points = np.column_stack([shape.layers + sideways, (place + 0.5) / np.bincount(shape.layers)[shape.layers]])
-        axes.scatter(*points.T, s=5, color="0.6")
+        axes.scatter(points[:, 0], points[:, 1], s=5, color="0.6")
         for rank, cycle in enumerate(shape.cycles):
             width, alpha = (0.7, 0.25) if rank else (1.8, 1)
             lines = LineCollection(list(points[cycle.edges]), colors=COLOURS[shape.group], lw=width, alpha=alpha)
@@ -109,8 +109,8 @@ def _first_of_each_group(shapes: Sequence[Shape], grid: np.ndarray) -> Iterator[
 
 def _draw_diagram(axes: Axes, diagram: Diagram, colour: str) -> None:
     axes.axline((0, 0), slope=1, color="0.8", linewidth=1)
-    axes.scatter(*diagram.h0.T, s=14, marker="_", color="0.3", label="H0")
-    axes.scatter(*diagram.h1.T, s=14, color=colour, label="H1")
+    axes.scatter(diagram.h0[:, 0], diagram.h0[:, 1], s=14, marker="_", color="0.3", label="H0")
+    axes.scatter(diagram.h1[:, 0], diagram.h1[:, 1], s=14, color=colour, label="H1")
     axes.update_datalim([(0, 0), *((death, death) for death in np.concatenate(diagram)[:, 1])])
     axes.set(xlabel="birth", ylabel="death")
     axes.legend(frameon=False, loc="lower right")
