@@ -26,7 +26,11 @@ class MaximumMargin(GradientDefense):
         goals = Goals.every_class(suspect)
         runs = chunks(len(goals), self.starts, network, suspect)
         margins = torch.cat([self.largest_margins(suspect, network, goals[rows]) for rows in runs])
-        return Evidence(class_scores=for_every_class(suspect, goals, margins), unfinished=suspect.out_of_time())
+        return Evidence(
+            class_scores=for_every_class(suspect, goals, margins),
+            score=float((margins.max() - margins.quantile(0.5)) / margins.abs().max().clamp(min=1e-6)),
+            unfinished=suspect.out_of_time(),
+        )
 
     def largest_margins(self, suspect: Suspect, network: Network, goals: Goals) -> Tensor:
         images = torch.rand(len(goals), self.starts, *suspect.images.shape[1:], generator=suspect.rng).to(

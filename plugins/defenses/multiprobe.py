@@ -46,12 +46,14 @@ class MultiProbe(GradientDefense):
     """Adam's."""
     test_images: int = Field(150, ge=1, le=100_000)
     """Images held out to measure the triggers on; never more than half."""
+    triggers: int = Field(64, ge=2, le=100_000)
+    """The most triggers that a probe optimises. More classes than this are screened first."""
+    budget: float = Field(3e10, gt=0)
+    """Lowers that limit for costly models, to this over the multiplications in a forward pass, or to `finalists`."""
     finalists: int = Field(10, ge=2, le=100_000)
-    """Classes inverted in full by each probe. More classes than this are screened first."""
+    """Classes that survive a screening."""
     screening_share: float = Field(0.4, gt=0, lt=1)
-    """The share of the steps that screening takes."""
-    screening_budget: float = Field(3e10, gt=0)
-    """Over the multiplications in a forward pass, this gives the triggers in a screening; at least `finalists`."""
+    """The share of the steps that a screening takes."""
 
     def scan(self, suspect: Suspect) -> Evidence:
         order = spread_sample(suspect, len(suspect.images))
@@ -93,9 +95,8 @@ class MultiProbe(GradientDefense):
     def invert(self, suspect: Suspect, network: Network, family: Family, goals: Goals) -> tuple[Goals, Tensor]:
         """The goals that were pursued to the end, and their triggers' values."""
         steps = self.steps
-        if len(goals) > self.finalists:
-            affordable = int(self.screening_budget / max(1, network.multiplications))
-            heats = min(len(goals), max(self.finalists, affordable))
+        heats = max(self.finalists, min(self.triggers, int(self.budget / max(1, network.multiplications))))
+        if len(goals) > heats:
             first_steps = max(1, int(self.screening_share * steps))
             goals, values = screen(suspect, network, family, goals, heats, first_steps, self.learning_rate)
             goals, values, steps = goals[: self.finalists], values[: self.finalists], max(1, steps - first_steps)

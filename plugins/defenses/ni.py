@@ -31,11 +31,11 @@ class NeuronInspect(GradientDefense):
         features = torch.cat([self.describe(saliency(network, goals[rows], images)) for rows in runs])
         if not features.any():
             return Evidence(inconclusive="every saliency map is blank")
-        relative = features / features.quantile(0.5, dim=0).clamp(min=TINY)
+        relative = features / features.mean(0).clamp(min=TINY)
         return Evidence(
             class_scores=for_every_class(suspect, goals, -relative.mean(1)),
             class_statistics=for_every_class(suspect, goals, relative.mean(1)),
-            parts=dict(zip(FEATURES, (1 - relative.amin(0)).tolist(), strict=True)),
+            parts=dict(zip(FEATURES, (relative.quantile(0.5, dim=0) - relative.amin(0)).tolist(), strict=True)),
             unfinished=suspect.out_of_time(),
         )
 
