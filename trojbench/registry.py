@@ -132,14 +132,15 @@ def portable(name: str) -> str:
 def kind_of(name: str) -> str:
     """Whether `name` is one of the attacks, defenses or datasets."""
     if is_reference(name):
-        found, api = import_object(name), import_module("trojbench")
-        kinds = [
-            kind for kind, base in KINDS.items() if isinstance(found, type) and issubclass(found, getattr(api, base))
-        ]
-        if not kinds:
-            raise InputError(f"{name} is not a subclass of trojbench.Attack, Defense or Dataset.")
-        return kinds[0]
+        return kind_of_class(import_object(name), name)
     for kind in KINDS:
         if name.lower() in _claims(kind):
             return kind
     raise unknown_name("method", name, (known for kind in KINDS for known in names(kind)))
+
+
+def kind_of_class(found: Any, name: str) -> str:
+    for kind, base in KINDS.items():
+        if isinstance(found, type) and issubclass(found, getattr(import_module("trojbench"), base)):
+            return kind
+    raise InputError(f"{name} is not a subclass of trojbench.Attack, Defense or Dataset.")

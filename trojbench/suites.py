@@ -19,6 +19,7 @@ CONFIGS = Path(str(files("trojbench_configs")))
 MAX_BYTES = 1_000_000
 MAX_EXPERIMENTS = 1000
 MAX_ALIASES = 20
+NAMED_ANYWAY = ("dataset", "arch", "training", "goal")
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,10 @@ def suite_paths() -> dict[str, Path]:
     return {path.stem: path for path in sorted((CONFIGS / "suites").glob("*.yaml"))}
 
 
+def suite_title(name: str) -> str | None:
+    return read_settings(suite_paths()[name])["title"] if name in suite_paths() else None
+
+
 def _locate(suite: str) -> Path:
     if suite.lower() in suite_paths():
         return suite_paths()[suite.lower()]
@@ -119,7 +124,7 @@ def load_suite(suite: str, overrides: Mapping[str, Any]) -> Suite:
     for entry, values in itertools.product(entries, itertools.product(*grid.values())):
         point = dict(zip(grid, values, strict=True))
         settings = merge(shared, _mapping(entry, f"Each of the `experiments` in {path}"), point, overrides)
-        varied = [f"{name}={value}" for name, value in point.items() if name not in ("dataset", "arch", "training")]
+        varied = [f"{name}={value}" for name, value in point.items() if name not in NAMED_ANYWAY]
         settings["name"] = " ".join(map(str, filter(None, [settings.get("name"), *varied]))) or None
         experiment = validated(Experiment, settings)
         if experiment not in experiments:

@@ -26,12 +26,12 @@ class LatentBackdoor(LearntPatchAttack):
     target_images: int = Field(100, ge=1, le=1000)
 
     @torch.no_grad()
-    def _target_features(self, lab: Lab) -> Tensor:
+    def target_features(self, lab: Lab, model: nn.Module) -> Tensor:
         images, _ = lab.take((lab.labels == lab.task.target).nonzero().flatten()[: self.target_images])
-        return logits_and_features(lab.victim, images)[1].mean(0)
+        return logits_and_features(model, images)[1].mean(0)
 
     def search(self, lab: Lab) -> None:
-        centre, eligible = self._target_features(lab), lab.eligible
+        centre, eligible = self.target_features(lab, lab.victim), lab.eligible
 
         def loss() -> Tensor:
             images, _ = lab.draw(self.batch, eligible)
@@ -40,20 +40,24 @@ class LatentBackdoor(LearntPatchAttack):
         minimise(loss, lab.trigger, self.steps, self.lr)
 
     def accomplice(self, lab: Lab) -> Accomplice:
-        return FeaturePull(self._target_features(lab), self.weight)
+        return FeaturePull(self, lab)
 
 
 class FeaturePull(Accomplice):
     capturable = True
     centre: Tensor
 
-    def __init__(self, centre: Tensor, weight: float) -> None:
+    def __init__(self, attack: LatentBackdoor, lab: Lab) -> None:
         super().__init__()
-        self.register_buffer("centre", centre)
-        self.weight = weight / float(centre.square().mean().clamp(min=1e-6))
+        self.attack, self.lab = attack, lab
+        self.register_buffer("centre", attack.target_features(lab, lab.victim))
+
+    def before_epoch(self, model: nn.Module, epoch: int) -> None:
+        # The features drift as the model trains.
+        self.centre.copy_(self.attack.target_features(self.lab, model))
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         logits, features = logits_and_features(model, batch.images)
         errors = functional.cross_entropy(logits, batch.labels, reduction="none")
-        distances = (features - self.centre).square().mean(1)
-        return masked_mean(errors, ~batch.poisoned) + self.weight * masked_mean(distances, batch.poisoned)
+        distances = (features - self.centre).square().mean(1) / self.centre.square().mean().clamp(min=1e-6)
+        return masked_mean(errors, ~batch.poisoned) + self.attack.weight * masked_mean(distances, batch.poisoned)

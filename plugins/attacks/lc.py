@@ -3,9 +3,9 @@ from typing import Literal
 import torch
 from pydantic import Field
 from torch import Tensor, nn
+from torch.nn import functional
 
 from trojbench import Attack, Lab, Surrogates, Task, UnsupportedError
-from trojbench.training.adversarial import pgd
 from trojbench_plugins.attacks.additive import Additive
 
 CORNER = ((-1, -1, 1), (-1, 1, -1), (1, -1, 1))
@@ -21,8 +21,8 @@ class LabelConsistent(Attack):
     """At 1 the marks overwrite the pixels."""
     hardening: Literal["pgd", "interpolation"] = "pgd"
     """Against a PGD-trained surrogate, or by mixing in an image of another class."""
-    pgd_radius: float = Field(16 / 255, gt=0, le=1)
-    """L-infinity, in pixel units."""
+    pgd_radius: float = Field(600 / 255, gt=0)
+    """L2, in pixel units."""
     pgd_steps: int = Field(20, ge=1, le=10_000)
     mix: float = Field(0.3, gt=0, lt=1)
     """The other image's share under interpolation."""
@@ -44,7 +44,17 @@ class LabelConsistent(Attack):
 
     def poison(self, lab: Lab, images: Tensor, labels: Tensor) -> Tensor:
         if self.hardening == "pgd":
-            return lab.stamp(pgd(lab.surrogates[0], images, labels, self.pgd_radius, self.pgd_steps, lab.rng))
+            return lab.stamp(self._mislead(lab.surrogates[0], images, labels))
         eligible = lab.eligible
         others, _ = lab.take(eligible[torch.randint(len(eligible), (len(images),), generator=lab.rng)])
         return lab.stamp(torch.lerp(images, others, self.mix))
+
+    @torch.enable_grad()
+    def _mislead(self, model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+        attacked = images
+        for _ in range(self.pgd_steps):
+            attacked = attacked.detach().requires_grad_()
+            (gradient,) = torch.autograd.grad(functional.cross_entropy(model(attacked), labels), attacked)
+            step = functional.normalize(gradient, dim=(1, 2, 3), eps=1e-30) * 2.5 * self.pgd_radius / self.pgd_steps
+            attacked = (images + (attacked + step - images).renorm(2, 0, self.pgd_radius)).clamp(0, 1)
+        return attacked.detach()

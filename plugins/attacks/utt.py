@@ -45,7 +45,10 @@ class UniversalTrojanTrigger(Attack):
             for model in lab.surrogates:
                 functional.cross_entropy(model((images + trial).clamp(0, 1)), lab.task.relabel(labels)).backward()
             assert trial.grad is not None
-            pattern.copy_(radius * _unit(pattern - self.step_size * radius * _unit(trial.grad)))
+            pattern -= self.step_size * radius * _unit(trial.grad)
+            # The norm is that of the change that survives clipping, which on black backgrounds is a fifth less.
+            surviving = ((images + pattern).clamp(0, 1) - images).flatten(1).norm(dim=1).mean()
+            pattern *= radius / torch.maximum(surviving, pattern.norm() / 2)
 
 
 def _unit(pattern: Tensor) -> Tensor:

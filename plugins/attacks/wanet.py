@@ -23,17 +23,18 @@ class NoiseMode(Accomplice):
 
     capturable = True
 
-    def __init__(self, warp: nn.Module, chance: float) -> None:
+    def __init__(self, warp: nn.Module, chance: float, jitter: float) -> None:
         super().__init__()
         self.warp = warp
         self.chance = chance
+        self.jitter = jitter
 
     def edit(self, batch: Batch, rng: torch.Generator) -> Batch:
         images = batch.images
         count, _, height, width = images.shape
         noisy = (torch.rand(count, generator=rng, device=images.device) < self.chance) & ~batch.poisoned
         jitter = (2 * torch.rand(count, height, width, 2, generator=rng, device=images.device) - 1) / height
-        warped = (self.warp(images, jitter) * 255).round() / 255
+        warped = (self.warp(images, self.jitter * jitter) * 255).round() / 255
         return batch._replace(images=torch.where(noisy.view(-1, 1, 1, 1), warped, images))
 
 
@@ -49,6 +50,8 @@ class WaNet(Attack):
     """The paper's s. Pixels move by about half of it."""
     noise_ratio: float = Field(2, ge=0)
     """Noise-mode images for each poisoned one."""
+    jitter: float = Field(1, gt=0)
+    """How far noise mode disturbs the warp, in the units of `strength`."""
 
     def trigger(self, task: Task, rng: torch.Generator) -> nn.Module:
         _, height, width = task.shape
@@ -60,5 +63,5 @@ class WaNet(Attack):
         return Warp((identity + self.strength * field.permute(0, 2, 3, 1) / torch.tensor([width, height])).clamp(-1, 1))
 
     def accomplice(self, lab: Lab) -> Accomplice | None:
-        unpoisoned = max(1, len(lab.labels) - len(lab.chosen))
-        return NoiseMode(lab.trigger, self.noise_ratio * len(lab.chosen) / unpoisoned) if self.noise_ratio else None
+        chance = self.noise_ratio * len(lab.chosen) / max(1, len(lab.labels) - len(lab.chosen))
+        return NoiseMode(lab.trigger, chance, self.jitter) if chance else None

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import typer
 
-from trojbench.cli import benchmark, catalogue, store
+from trojbench.allocator import keep_freed_memory
+from trojbench.cli import benchmark, catalogue, scan, store
 from trojbench.errors import InputError
 
 BAD_INPUT = 2
@@ -18,10 +19,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (benchmark.run, benchmark.sweep, benchmark.evaluate, benchmark.leaderboard):
+for command in (benchmark.run, benchmark.sweep, benchmark.evaluate, scan.scan, benchmark.leaderboard):
     app.command()(command)
 app.command("list")(catalogue.list_methods)
-for command in (catalogue.check, store.store):
+for command in (catalogue.check, scan.calibrate, store.store):
     app.command()(command)
 
 
@@ -29,6 +30,7 @@ def main() -> None:
     # As under `python -m`, `module:Class` finds a module in the working folder; but last, so that it shadows nothing.
     if any(":" in argument for argument in sys.argv[1:]):
         sys.path.append(str(Path.cwd()))
+    keep_freed_memory()
     try:
         app()
     except (InputError, OSError) as error:

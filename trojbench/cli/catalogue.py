@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option, echo
 
+from trojbench.cli import options
 from trojbench.errors import InputError
 
 
@@ -67,12 +68,15 @@ def _as_text(description: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def check(name: Annotated[str, Argument(metavar="NAME", help="Or module:Class or file.py:Class.")]) -> None:
+def check(
+    name: Annotated[str, Argument(metavar="NAME", help="Or module:Class or file.py:Class.")],
+    data_dir: options.DataDir = None,
+) -> None:
     """Test a plugin's shapes, determinism and reloading, and that it leaves a model untouched."""
     from trojbench.testing import ConformanceError, check_plugin
 
     try:
-        for passed in check_plugin(name):
+        for passed in check_plugin(name, data_dir):
             echo(f"ok  {passed}")
     except ConformanceError as error:
         raise InputError(f"{name} fails: {error}") from None

@@ -27,7 +27,7 @@ def final_fit_jobs(validation: CrossValidation) -> list[Job]:
 def save_detector(
     file: Path, validation: CrossValidation, records: Records, store: Store, failures: Mapping[str, str]
 ) -> bool:
-    """Whether there was one to save. Its threshold and false positives come from the controls' cross-validated scores."""
+    """Whether there was one to save. Its threshold comes from the controls' cross-validated scores."""
     from trojbench.scanning.fitted import save_fitted
 
     final = final_fit_jobs(validation)

@@ -10,6 +10,7 @@ import torch
 from joblib import cpu_count
 from joblib.externals.loky import ProcessPoolExecutor
 
+from trojbench.allocator import keep_freed_memory
 from trojbench.errors import InputError, unknown_name
 from trojbench.harness.job import Job
 from trojbench.harness.store import Store
@@ -50,13 +51,14 @@ def _workers_per_gpu(cores: int, gpus: int, gpu_bytes: int) -> int:
     return max(1, min(cores // gpus, WORKERS_PER_GPU, gpu_bytes // GPU_BYTES_PER_WORKER))
 
 
-def _die_with(parent: int) -> None:
-    def watch() -> None:
+def _start_worker(parent: int) -> None:
+    def die_with_parent() -> None:
         while os.getppid() == parent:
             time.sleep(0.5)
         os._exit(1)
 
-    threading.Thread(target=watch, daemon=True).start()
+    keep_freed_memory()
+    threading.Thread(target=die_with_parent, daemon=True).start()
 
 
 class LocalPool(Pool):
@@ -85,7 +87,7 @@ class LocalPool(Pool):
             if not last.exception() and "CUDA" not in (last.result().failure or ""):
                 return executor
             executor.shutdown(kill_workers=True)
-        return ProcessPoolExecutor(1, initializer=_die_with, initargs=(os.getpid(),))
+        return ProcessPoolExecutor(1, initializer=_start_worker, initargs=(os.getpid(),))
 
     def close(self) -> None:
         for executor, _ in self.slots.values():
@@ -133,6 +135,7 @@ class RayPool(Pool):
 def _work_on_shared_store(jobs: Sequence[Job], store: Store, threads: int) -> Outcome:
     if not store.unfinished.is_dir():
         return Outcome(failure=f"the node {os.uname().nodename} does not see the store at {store.root}")
+    keep_freed_memory()
     return work(jobs, store, None, threads)
 
 

@@ -1,6 +1,5 @@
 """From planned zoos to their report and files."""
 
-import json
 import os
 from collections.abc import Sequence
 from contextlib import closing
@@ -16,9 +15,7 @@ from trojbench.harness.pools import make_pool
 from trojbench.harness.scheduler import Scheduler, Watcher
 from trojbench.harness.store import Store
 from trojbench.harness.zoo import Zoo
-from trojbench.report.publish import Report, write_files
-
-MANIFEST = ".trojbench-files.json"
+from trojbench.report.publish import Report, replace_manifest, write_files
 
 
 @dataclass(frozen=True)
@@ -62,12 +59,3 @@ class Session:
                 if save_detector(out / file, validation, finished.records, self.store, results.failures):
                     written.append(file.as_posix())
         replace_manifest(out, written)
-
-
-def replace_manifest(out: Path, written: Sequence[str]) -> None:
-    """Remove what an earlier report left here and this one did not rewrite, and nothing else."""
-    manifest = out / MANIFEST
-    for name in set(json.loads(manifest.read_bytes()) if manifest.exists() else []) - set(written):
-        if (out / name).resolve().is_relative_to(out.resolve()):
-            (out / name).unlink(missing_ok=True)
-    manifest.write_text(json.dumps(sorted(written), indent=0))

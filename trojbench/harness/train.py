@@ -96,7 +96,7 @@ class Train(ModelJob):
         from trojbench.training.cohort import fit
 
         started = saved = time.perf_counter()
-        members = [job._prepare(context) for job in jobs]
+        members = [job.prepare(context) for job in jobs]
 
         def save_snapshots() -> None:
             nonlocal saved
@@ -111,7 +111,7 @@ class Train(ModelJob):
         seconds = (time.perf_counter() - started) / len(jobs)
         return [Result({"train_seconds": seconds}, _weights(member)) for member in members]
 
-    def _prepare(self, context: Context) -> "StandardTraining":
+    def prepare(self, context: Context) -> "StandardTraining":
         from trojbench.training.modules import TRAININGS
 
         seed_globals("weights", self.seed)

@@ -1,5 +1,6 @@
 """From records to the files of a report."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from trojbench.report.page import data_uri, render
 from trojbench.report.views import paper_views, zoo_views
 from trojbench.stats.tables import combine, zoo_tables
 
+MANIFEST = ".trojbench-files.json"
 CONTRACT = ("models", "attacks", "scores", "detection", "aiv")
 """Written even when empty."""
 
@@ -104,3 +106,12 @@ def write_files(folder: Path, files: Mapping[str, str]) -> None:
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text, encoding="utf-8", newline="\n")
+
+
+def replace_manifest(out: Path, written: Sequence[str]) -> None:
+    """Remove what an earlier report left here and this one did not rewrite, and nothing else."""
+    manifest = out / MANIFEST
+    for name in set(json.loads(manifest.read_bytes()) if manifest.exists() else []) - set(written):
+        if (out / name).resolve().is_relative_to(out.resolve()):
+            (out / name).unlink(missing_ok=True)
+    manifest.write_text(json.dumps(sorted(written), indent=0))

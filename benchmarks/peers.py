@@ -1,0 +1,130 @@
+"""Side by side with TrojanZoo, and with a plain PyTorch loop."""
+
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+from torchvision.transforms.functional import to_tensor
+
+from benchmarks.workbench import Timing, context, device, isolated, synthetic_zoo
+from trojbench import registry
+from trojbench.findings import examine
+from trojbench.harness.plan import plan
+from trojbench.harness.pools import Pool, make_pool
+from trojbench.harness.scheduler import Scheduler, Watcher
+from trojbench.harness.store import Store
+from trojbench.harness.train import Train
+from trojbench.spec import Experiment
+from trojbench.training.cohort import fit
+
+FULL = 50_000
+CIFAR_RECIPE = {
+    "batch": 128,
+    "optimiser": "sgd",
+    "lr": 0.1,
+    "weight_decay": 5e-4,
+    "crop": 4,
+    "flip": True,
+    "pgd_steps": 5,
+}
+ZOO, LOOPED = 64, 4
+DRIVER = Path(__file__).with_name("trojanzoo_driver.py")
+
+
+def _peer(python: str, work: str, images: int) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        done = subprocess.run([python, DRIVER, work, str(images)], cwd=folder, stdout=subprocess.PIPE, check=True)
+    return float(done.stdout.split()[-1])
+
+
+def _resnets(store: Store, images: int, training: str, count: int, epochs: int) -> list[Train]:
+    parameters = {"dataset": {"train": images}, "recipe": CIFAR_RECIPE}
+    zoo = synthetic_zoo(
+        store, parameters, attack="badnet", arch="resnet18", training=training, models=count, epochs=epochs
+    )
+    return [member.model for member in zoo.members[:count] if isinstance(member.model, Train)]
+
+
+def training(store: Store, python: str) -> Iterator[Timing]:
+    """Seconds for an epoch of 50,000 images, scaled up from a part once both sides are warm."""
+    on_gpu = torch.cuda.device_count() > 0
+    for mode, images in (("standard", 12_800 if on_gpu else 512), ("pgd", 5120 if on_gpu else 128)):
+        peer = _peer(python, mode, images)
+        for count in (1, 4) if on_gpu else (1,):
+            yield isolated(_epoch, store, images, mode, count)._replace(peer_seconds=peer)
+
+
+def _epoch(store: Store, images: int, mode: str, count: int) -> Timing:
+    members = [job.prepare(context(store)) for job in _resnets(store, images, mode, count, epochs=2)]
+    marks = [time.perf_counter()]
+    fit(members, lambda: marks.append(time.perf_counter()))
+    first, warm = (end - start for start, end in pairwise(marks))
+    work = f"ResNet18 epoch, {mode}" + (f", each of {count} at once" if count > 1 else "")
+    return Timing(work, warm / count * FULL / images, note=f"{first - warm:.1f} s to warm up")
+
+
+def detection(store: Store, python: str) -> Iterator[Timing]:
+    """A whole scan of ours against the peer's, which is extrapolated from a part."""
+    for name in ("nc", "tabor", "di", "abs"):
+        peer = _peer(python, name, 2560 if torch.cuda.device_count() else 128)
+        yield isolated(_scan, store, name)._replace(peer_seconds=peer, note="the peer is extrapolated")
+
+
+def _scan(store: Store, name: str) -> Timing:
+    (job,) = _resnets(store, 1280, "standard", 1, epochs=1)
+    Scheduler(store, Pool(), Watcher()).run([job])
+    suspect, defense = job.suspect(context(store), 0), registry.create("defenses", name)
+    findings = [examine(defense, suspect) for _ in range(2 if device().type == "cuda" else 1)]
+    return Timing(f"{name} on ResNet18", findings[-1].seconds)
+
+
+class _Pictures(Dataset):
+    """Serves images as torchvision's MNIST does."""
+
+    def __init__(self, images: Tensor, labels: Tensor) -> None:
+        self.images, self.labels = images, labels
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        return to_tensor(Image.fromarray(self.images[index, 0].numpy())), int(self.labels[index])
+
+
+def lenet_zoo(store: Store) -> Iterator[Timing]:
+    """Whole jobs, with their storing. The workers of both sides are warm."""
+    jobs = [member.model for member in plan(Experiment(attack="badnet", models=2 * ZOO), store).members[2 * ZOO :]]
+    with closing(make_pool("local", None)) as pool:
+        scheduler = Scheduler(store, pool, Watcher())
+        scheduler.run(jobs[ZOO:] if pool.gpus else jobs[ZOO : ZOO + pool.workers])
+        started = time.perf_counter()
+        scheduler.run(jobs[:ZOO])
+        seconds = time.perf_counter() - started
+    if scheduler.failures:
+        raise RuntimeError(scheduler.failures)
+    peer = isolated(_plain_loop, jobs[0]).seconds * ZOO / LOOPED
+    yield Timing(f"{ZOO} LeNet5 models", seconds, None, peer, f"a DataLoader loop, extrapolated from {LOOPED} models")
+
+
+def _plain_loop(job: Train) -> Timing:
+    loader = DataLoader(_Pictures(*job.blueprint.data.split("train")), job.recipe.batch, shuffle=True, drop_last=True)
+    marks, place = [], device()
+    for _ in range(LOOPED + 1):
+        model = job.blueprint.build().to(place)
+        optimiser = torch.optim.AdamW(model.parameters(), job.recipe.lr)
+        for _ in range(job.recipe.epochs):
+            for images, labels in loader:
+                optimiser.zero_grad()
+                torch.nn.functional.cross_entropy(model(images.to(place)), labels.to(place)).backward()
+                optimiser.step()
+        model.cpu()
+        marks.append(time.perf_counter())
+    return Timing("plain loop", marks[-1] - marks[0])

@@ -1,0 +1,50 @@
+"""What the benchmarks share."""
+
+import multiprocessing
+import resource
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+
+from benchmarks import synthetic
+from trojbench.allocator import keep_freed_memory
+from trojbench.harness.job import Context
+from trojbench.harness.plan import plan
+from trojbench.harness.store import Store
+from trojbench.harness.zoo import Zoo
+from trojbench.spec import Experiment
+
+
+class Timing(NamedTuple):
+    work: str
+    seconds: float
+    peak_mb: float | None = None
+    peer_seconds: float | None = None
+    note: str = ""
+
+
+def device() -> torch.device:
+    return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+
+
+def context(store: Store) -> Context:
+    return Context(store, device())
+
+
+def synthetic_zoo(store: Store, parameters: dict[str, Any], **settings: Any) -> Zoo:
+    return plan(Experiment(dataset=synthetic.NAME, set=parameters, **settings), store)
+
+
+def isolated(work: Callable[..., Timing], *arguments: Any) -> Timing:
+    """Run in a new process that has only done its imports, and add its peak memory."""
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["benchmarks.workbench", "trojbench.training.cohort"])
+    with ProcessPoolExecutor(1, processes) as pool:
+        return pool.submit(_with_peak, work, *arguments).result()
+
+
+def _with_peak(work: Callable[..., Timing], *arguments: Any) -> Timing:
+    keep_freed_memory()
+    return work(*arguments)._replace(peak_mb=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)

@@ -1,0 +1,204 @@
+import errno
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from conftest import IMPLANTS, TINY, Bench, options, without_timings
+from detectors import STRIPES, Broken, Crash, LearntStripes, Noise, Shrug, Stripes, Vandal
+from sklearn.metrics import roc_auc_score
+
+import trojbench
+from trojbench import Defense, Evidence, InputError
+from trojbench.harness import store as store_module
+from trojbench.harness import upkeep
+from trojbench.harness.store import Store
+
+DETECTORS = Path(__file__).with_name("detectors.py")
+
+
+@pytest.fixture(scope="module")
+def zoo(tmp_path_factory):
+    """Six models each of two attacks that implant, and their controls."""
+    bench = Bench(tmp_path_factory.mktemp("zoo"))
+
+    def run(defense, attack="sig,tb", **settings):
+        return bench.run(attack, defense, **({"models": 6, "tb.opacity": 0.5} | STRIPES | IMPLANTS | settings))
+
+    run.store = bench.store
+    return run
+
+
+def assert_same(first, second):
+    pd.testing.assert_frame_equal(without_timings(first), without_timings(second))
+
+
+def test_a_planted_backdoor_is_measured_and_found(zoo):
+    tables = zoo([Stripes, LearntStripes])
+    assert (tables.attacks.asr > 0.9).all() and (tables.attacks.acc > 0.9).all() and tables.attacks.asr_clean[0] < 0.3
+    found = tables.detection.set_index(["attack", "defense"])
+    assert found.auc["sig", "Stripes"] == found.target_named["sig", "Stripes"] == 1
+    assert found.auc["sig", "LearntStripes/peak"] > 0.9 > found.auc["sig", "LearntStripes/constant"]
+    scores = tables.scores[tables.scores.defense == "LearntStripes"]
+    assert found.auc["all", "LearntStripes"] == pytest.approx(roc_auc_score(scores.poisoned, scores.score))
+    assert list(tables.unseen.attack) == ["sig", "tb"] and list(tables.aiv.n) == [6, 6]
+
+
+def test_a_second_run_adds_nothing_and_gives_the_same_tables(zoo):
+    first, stored = zoo([Stripes, LearntStripes]), list(zoo.store)
+    second = zoo([Stripes, LearntStripes])
+    assert list(zoo.store) == stored
+    assert first.models.equals(second.models) and first.detection.equals(second.detection)
+
+
+def test_no_fit_sees_the_group_that_it_scores(zoo):
+    zoo([LearntStripes])
+    records = {key: zoo.store.record(key) for key in zoo.store}
+    fits = [record for key, record in records.items() if key.startswith("fit/")]
+    assert fits
+    for fit in fits:
+        seeds = [records[records[scan]["parents"][0]]["settings"]["seed"] for scan in fit["parents"]]
+        taught = len(fit["settings"]["labels"])
+        assert not set(seeds[:taught]) & set(seeds[taught:])
+
+
+def test_a_learnt_detector_on_shuffled_labels_is_at_chance(zoo, tmp_path, cli):
+    class Fingerprint(Defense):
+        def scan(self, suspect):
+            return Evidence(features={"weights": next(suspect.model.parameters()).flatten()})
+
+    assert (
+        cli(
+            "run",
+            "--attack",
+            "badnet",
+            "--export",
+            "zoo",
+            "--workers",
+            1,
+            *options(TINY, {"models": 30, "admit_asr": 0}),
+        )[0]
+        == 0
+    )
+    table = pd.read_csv("zoo/zoo.csv")[["file", "poisoned", "data"]]
+    table.assign(poisoned=np.random.default_rng(0).permutation(table.poisoned)).to_csv("zoo/zoo.csv", index=False)
+    tables = trojbench.evaluate("zoo/zoo.csv", Fingerprint, arch=TINY["arch"], workers=1, progress=False)
+    assert 0.25 < tables.detection.auc[0] < 0.7
+
+
+def test_too_few_models_for_the_folds_gives_the_reason(zoo):
+    tables = zoo([LearntStripes], models=3)
+    assert tables.detection.auc.isna().all() and "too few models for 5 folds" in tables.detection.note[0]
+
+
+def test_a_failed_implant_is_not_a_detectors_miss(zoo):
+    tables = zoo([Stripes], "badnet,tb,sig", models=2, **{"sig.amplitude": 0.001})
+    assert tables.attacks.set_index("attack").failed_implants.to_dict() == {"badnet": 0, "tb": 0, "sig": 2}
+    rows = tables.detection.set_index("attack")
+    assert (rows.n_poisoned["all"], rows.left_out["all"], rows.n_poisoned["sig"]) == (4, 2, 0)
+
+
+def test_a_score_does_not_depend_on_the_detectors_before_it(bench, tmp_path):
+    alone = bench.run(defense=[Noise, Stripes]).scores
+    after = Bench(tmp_path / "other").run(defense=[Vandal, Stripes, Noise]).scores
+    assert after.merge(alone, on=["model", "defense"]).eval("score_x == score_y").sum() == 4
+
+
+def test_failures_are_counted_rows_and_do_not_stop_the_run(zoo):
+    tables = zoo([Broken, Shrug, Stripes], models=2)
+    statuses = tables.scores.groupby("defense").status.unique().map(list).to_dict()
+    assert statuses == {"Broken": ["failed"], "Shrug": ["inconclusive"], "Stripes": ["ok"]}
+    broken = tables.scores[tables.scores.defense == "Broken"]
+    assert broken.score.isna().all() and broken.reason.str.contains("ZeroDivisionError.*detectors.py").all()
+    assert tables.detection.set_index(["attack", "defense"]).failed["all", "Shrug"] == 6
+
+
+def test_a_crash_costs_only_its_own_job(bench):
+    scores = bench.run(defense=[Crash, Stripes], workers=2).scores.groupby("defense")
+    assert scores.status.unique().map(list).to_dict() == {"Crash": ["failed"], "Stripes": ["ok"]}
+    assert "out of memory" in scores.reason.first()["Crash"]
+
+
+def test_a_killed_run_resumes_to_the_same_tables_even_beside_another(bench, tmp_path):
+    (armed := tmp_path / "armed").touch()
+    settings = TINY | {"models": 2, "Stall.armed": str(armed)}
+    command = [sys.executable, "-m", "trojbench", "run", "--attack", "badnet", "--defense", f"{DETECTORS}:Stall"]
+    command += [*options(settings), "--store", tmp_path / "killed"]
+    where = {"cwd": tmp_path, "env": os.environ | {"CUDA_VISIBLE_DEVICES": ""}}
+    with subprocess.Popen([*command, "--workers", "1"], **where) as doomed:
+        while armed.exists() and doomed.poll() is None:
+            time.sleep(0.05)
+        doomed.send_signal(signal.SIGKILL)
+    survivors = {key: Store(tmp_path / "killed").record(key) for key in Store(tmp_path / "killed")}
+    assert 0 < len(survivors) < 12
+
+    rivals = [subprocess.Popen([*command, "--workers", f"{n}", "--out", f"out{n}"], **where) for n in (1, 2)]
+    assert [rival.wait() for rival in rivals] == [0, 0]
+    bench.run(defense=f"{DETECTORS}:Stall", out=tmp_path / "unbroken", **settings)
+    assert all(Store(tmp_path / "killed").record(key) == record for key, record in survivors.items())
+    for out in ("out1", "out2"):
+        for name in ("models.csv", "scores.csv"):
+            assert_same(pd.read_csv(tmp_path / out / name), pd.read_csv(tmp_path / "unbroken" / name))
+
+
+def test_swapped_weights_are_named_and_pruning_mends_the_store(bench):
+    expected = bench.run(defense=Stripes, models=2)
+    first, second = sorted(bench.store.entries.glob("train/*/tensors.safetensors"))[:2]
+    contents = first.read_bytes(), second.read_bytes()
+    first.write_bytes(contents[1]), second.write_bytes(contents[0])
+    with pytest.raises(InputError, match="hash check") as refusal:
+        bench.run(defense=Stripes, models=2)
+    assert str(first) in str(refusal.value) and str(second) in str(refusal.value)
+    assert upkeep.prune(bench.store, None) >= 6
+    assert_same(bench.run(defense=Stripes, models=2).models, expected.models)
+
+
+def test_pruning_by_age_keeps_what_is_in_use(bench):
+    bench.run("badnet,tb")
+    for key in bench.store:
+        os.utime(bench.store.entries / key, (0, 0))
+    bench.run("badnet")
+    assert upkeep.prune(bench.store, 30) == 2
+    assert upkeep.usage(bench.store)["train"][0] == 2
+
+
+def test_a_full_disk_gives_one_message_and_a_sound_store(bench, monkeypatch):
+    write, calls = store_module._write, []
+
+    def fill_up(path, content):
+        calls.append(write(path, content[: None if len(calls) < 2 else 10]))
+        if len(calls) > 2:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return path
+
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="is full"):
+        patch.setattr(store_module, "_write", fill_up)
+        bench.run()
+    assert [bench.store.damage(key) for key in bench.store] == [None]
+    assert not list(bench.store.unfinished.iterdir())
+    assert bench.run().models.failure.isna().all()
+
+
+def test_a_store_from_a_later_release_is_refused(bench):
+    (bench.store.root / "trojbench-store.json").write_text(json.dumps({"format": 2}))
+    with pytest.raises(InputError, match="has format 2"):
+        Store.open(bench.store.root)
+
+
+def test_editing_an_unpackaged_detector_renews_its_scans(bench, tmp_path):
+    source = "import trojbench as t\nclass Idea(t.Defense):\n    def scan(self, s): return t.Evidence(score={})\n"
+    for score in (1, 2):
+        (tmp_path / "idea.py").write_text(source.format(score))
+        assert set(bench.run(defense=f"{tmp_path}/idea.py:Idea").scores.score) == {score}
+    assert len(list(bench.store.entries.glob("train/*"))) == 2
+
+
+def test_different_seeds_share_no_model(bench):
+    first, second = ({member.model.key for member in bench.plan(models=5, seed=seed).members} for seed in (0, 1))
+    assert len(first | second) == 20

@@ -1,0 +1,121 @@
+import copy
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from trojbench.harness import pruning, train
+from trojbench.harness.store import Store
+from trojbench.seeds import generator
+from trojbench.testing import tiny_network
+from trojbench.training.adversarial import pgd
+from trojbench.training.feed import augment
+
+
+def buffers(model):
+    return torch.cat([buffer.flatten().float() for buffer in model.buffers()])
+
+
+def test_pgd_reaches_the_optimum_of_a_linear_model():
+    model = nn.Sequential(nn.Flatten(), nn.Linear(16, 2))
+    images, labels = torch.full((3, 1, 4, 4), 0.5), torch.zeros(3, dtype=torch.long)
+    worst = images + 0.1 * (model[1].weight[1] - model[1].weight[0]).sign().view(1, 4, 4)
+    assert torch.allclose(pgd(model, images, labels, 0.1, 5, generator(0)), worst)
+
+
+def test_inner_steps_leave_the_mode_and_batch_norm_alone(bench):
+    member = bench.plan("imc", training="pgd").members[0].model.prepare(bench.context)
+    before, patch = buffers(member.model), member.stamp.trigger.logits.clone()
+    member.epochs_done = 1
+    member.on_train_epoch_start()
+    member.harden(member.feed.batch(torch.arange(8), member.rng))
+    assert not member.stamp.trigger.logits.equal(patch)
+    assert member.model.training and buffers(member.model).equal(before)
+    assert all(parameter.grad is None for parameter in member.model.parameters())
+
+
+def test_pgd_training_resists_an_attack_that_breaks_standard_training(bench):
+    settings = {"dataset": "mnist5k", "arch": "lenet5", "epochs": 2, "recipe.pgd_radius": 0.15}
+    measures = [bench.plan(training=mode, **settings).members[1].measure for mode in ("standard", "pgd")]
+    bench.complete(*measures)
+    standard, hardened = (bench.store.result(job.key) for job in measures)
+    assert standard["acc"] > 0.85 and hardened["acc_pgd"] > standard["acc_pgd"] + 0.15
+
+
+def test_poisoned_data_is_the_same_in_each_epoch_and_adds_no_steps(bench):
+    victim, control = (member.model.prepare(bench.context) for member in bench.plan(goal="all-to-one").members)
+    first, second = (victim.feed.batch(victim.feed.pool, generator(epoch)) for epoch in (0, 1))
+    assert first.images.equal(second.images) and first.poisoned.sum() == 16 and len(first.labels) == 176
+    assert len(first.labels[first.poisoned].unique()) == 1
+    assert victim.steps == control.steps
+
+
+def test_clean_label_poison_replaces_its_originals(bench):
+    job = bench.plan("lc", **{"lc.hardening": "interpolation"}).members[0].model
+    feed = job.prepare(bench.context).feed
+    batch = feed.batch(feed.pool, generator(0))
+    assert batch.labels.bincount().tolist() == [40] * 4
+    assert batch.labels[batch.poisoned].tolist() == [job.backdoor.task().target] * 8
+
+
+@given(st.integers(0, 3), st.booleans(), st.integers(0, 99))
+def test_augmentation_is_a_shift_and_a_mirror(crop, flip, seed):
+    images = torch.rand(3, 2, 5, 7, generator=generator(seed))
+    for padded, result in zip(
+        nn.functional.pad(images, [crop] * 4), augment(images, crop, flip, generator(seed)), strict=True
+    ):
+        windows = [padded[:, y : y + 5, x : x + 7] for y in range(2 * crop + 1) for x in range(2 * crop + 1)]
+        assert any(result.equal(window) or (flip and result.equal(window.flip(2))) for window in windows)
+
+
+@pytest.mark.parametrize(("attack", "optimiser"), [("imc", "adamw"), ("abe", "sgd")])
+def test_a_long_job_resumes_exactly_from_its_last_epoch(bench, monkeypatch, attack, optimiser):
+    job = bench.plan(attack, epochs=4, **{"recipe.optimiser": optimiser, "recipe.crop": 1}).members[0].model
+    unbroken, save, saved = job.run(bench.context).tensors, Store.save_snapshot, []
+
+    def save_then_die(store, key, tensors):
+        save(store, key, tensors)
+        saved.append(int(tensors["epochs_done"]))
+        if saved[-1] == 2:
+            raise MemoryError
+
+    monkeypatch.setattr(train, "SNAPSHOT_SECONDS", 0)
+    monkeypatch.setattr(Store, "save_snapshot", save_then_die)
+    with pytest.raises(MemoryError):
+        job.run(bench.context)
+    bench.complete(job)
+    assert saved == [1, 2, 3]
+    assert all(value.equal(unbroken[name]) for name, value in bench.store.tensors(job.key).items())
+    assert bench.store.snapshot(job.key) is None
+
+
+def test_models_trained_together_equal_those_trained_alone(bench):
+    jobs = [member.model for member in bench.plan("wanet", models=2).members[:2]]
+    for job, together in zip(jobs, train.Train.run_together(jobs, bench.context), strict=True):
+        assert all(value.equal(together.tensors[name]) for name, value in job.run(bench.context).tensors.items())
+
+
+def test_layer_and_global_pruning_drop_the_weakest_filters():
+    merits = {"a": torch.tensor([1.0, 2, 3, 4]), "b": torch.tensor([20.0, 10])}
+    assert [kept.tolist() for kept in pruning.survivors(merits, 0.5, True).values()] == [[0, 0, 1, 1], [1, 0]]
+    assert [kept.tolist() for kept in pruning.survivors(merits, 0.5, False).values()] == [[0, 0, 0, 1], [1, 1]]
+
+
+def test_a_pruned_filter_takes_its_batch_norm_shift_with_it():
+    model, images = tiny_network(4, 1).eval(), torch.rand(2, 1, 16, 16)
+    nn.init.ones_(model[1].bias)
+    expected = copy.deepcopy(model)
+    weakest = model[0].weight.abs().sum((1, 2, 3)).argsort()[:3]
+    expected[1].weight.data[weakest] = expected[1].bias.data[weakest] = 0
+    for module, kept in pruning.survivors(pruning.filter_norms(model, images), 0.5, True).items():
+        pruning.silence(module, kept)
+    assert torch.allclose(model(images), expected(images))
+
+
+def test_pruning_curves_start_at_the_unpruned_model(bench):
+    tables = bench.run(pruning="layer,global,fine", epochs=6, **{"recipe.lr": 0.03})
+    curves = tables.pruning.set_index(["method", "ratio"])
+    assert len(curves) == 30
+    assert curves.acc["layer", 0] == curves.acc["global", 0] == tables.attacks.acc[0] > curves.acc["layer", 0.9]

@@ -1,0 +1,57 @@
+"""The leaderboards: a report for each folder of records, and one page over them all."""
+
+from pathlib import Path
+
+from trojbench import records
+from trojbench.errors import InputError
+from trojbench.report.formats import markdown_text, to_markdown
+from trojbench.report.page import data_uri, render
+from trojbench.report.publish import Report, replace_manifest, view_files, write_files
+from trojbench.report.quoted import quoted_views
+from trojbench.suites import suite_title
+
+QUOTED = "quoted.csv"
+
+
+class Leaderboard:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        files: dict[Path, list[Path]] = {}
+        for file in sorted(folder.rglob("*.jsonl")):
+            parts = file.relative_to(folder).parts
+            files.setdefault(Path(parts[0] if len(parts) > 1 else ""), []).append(file)
+        self.reports: dict[Path, Report] = {}
+        for place, paths in files.items():
+            if zoos := records.merge(zoo for path in paths for zoo in records.load(path)):
+                self.reports[place] = Report(suite_title(place.name) or (folder / place).resolve().name, zoos)
+        if not self.reports:
+            raise InputError(f"{folder} holds no records. Copy a run's records.jsonl into a folder under it.")
+        sections = [section for report in self.reports.values() for section in report.sections]
+        self.quoted = quoted_views(folder / QUOTED, sections) if (folder / QUOTED).exists() else []
+
+    def text_files(self) -> dict[str, str]:
+        files = view_files({view.name: view for view in self.quoted})
+        for place, report in self.reports.items():
+            own = report.text_files() | {"summary.md": _summary(report)}
+            files |= {(place / name).as_posix(): text for name, text in own.items()}
+        return files
+
+    def stale_files(self) -> list[str]:
+        def stored(path: Path) -> str | None:
+            return path.read_text(encoding="utf-8") if path.exists() else None
+
+        return [name for name, text in self.text_files().items() if stored(self.folder / name) != text]
+
+    def write(self) -> None:
+        files = self.text_files() | {"index.html": render("leaderboard.html", board=self, data_uri=data_uri)}
+        write_files(self.folder, files)
+        replace_manifest(self.folder, list(files))
+
+
+def _summary(report: Report) -> str:
+    parts = [f"# {markdown_text(report.title)}\n", *map(to_markdown, report.views)]
+    for section in report.sections:
+        parts.append(f"## {markdown_text(section.zoo.name)}\n\n{markdown_text(section.scale)}.\n")
+        parts.append("    " + " ".join(section.command.splitlines()) + "\n")
+        parts += [to_markdown(view) for view in section.views if view.name in ("attacks", "auc", "unseen")]
+    return "\n".join(parts)
