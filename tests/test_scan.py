@@ -228,6 +228,10 @@ def test_calibration_takes_the_strictest_table_and_counts_on_others(folder):
         invoke("calibrate", "a.csv", "--held-out", "a.csv", "--out", "cuts.json")
     with pytest.raises(InputError, match="4 clean models"):
         invoke("calibrate", "c.csv", "--held-out", "a.csv", "--out", "cuts.json")
+    (folder / "detectors").mkdir()
+    (folder / "detectors" / "Corner.safetensors").touch()
+    with pytest.raises(InputError, match="without a labelled zoo"):
+        invoke("calibrate", "a.csv", "--held-out", "c.csv", "--out", "cuts.json")
 
 
 def fit(folder, defense, tensors, threshold, classes=CLASSES, arch="elsewhere/nets.py:network"):

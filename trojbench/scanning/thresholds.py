@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import BaseModel, TypeAdapter
 
 from trojbench import registry
-from trojbench.api.defense import Defense, ZooDefense
+from trojbench.api.defense import Defense
 from trojbench.data.tables import read_table
 from trojbench.errors import InputError, validated
 
@@ -65,6 +65,8 @@ def calibrate(fit: Sequence[Path], held_out: Sequence[Path], measured_on: str = 
     cuts = defaultdict(list)
     for file in fit:
         for name, (clean, _) in _scores([file]).items():
+            if (file.parent / "detectors" / f"{name}.safetensors").is_file():
+                continue  # A learnt detector's threshold is in that file.
             if len(clean) < FEWEST_CLEAN_MODELS:
                 raise InputError(f"{file} has {len(clean)} clean models for {name}; 5% needs {FEWEST_CLEAN_MODELS}.")
             cuts[name].append(roc.threshold(np.array(clean)))
@@ -72,7 +74,7 @@ def calibrate(fit: Sequence[Path], held_out: Sequence[Path], measured_on: str = 
     defenses = {}
     for name, threshold in sorted((name, max(values)) for name, values in cuts.items()):
         installed = registry.load("defenses", name) if name in registry.names("defenses") else None
-        if (installed and issubclass(installed, ZooDefense)) or not math.isfinite(threshold):
+        if not math.isfinite(threshold):
             continue
         clean, poisoned = measured[name]
         if not clean:
