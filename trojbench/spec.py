@@ -13,7 +13,7 @@ MAX_MODELS = 10_000
 FAILED_IMPLANT_BELOW = 0.5
 
 
-def _listed(value: Any) -> Any:
+def listed(value: Any) -> Any:
     """Accept "a, b", ["a", "b,c"], a single object or nothing."""
     items = value if isinstance(value, list | tuple) else [] if value is None else [value]
     parts = [part for item in items for part in (item.split(",") if isinstance(item, str) else [item])]
@@ -34,7 +34,7 @@ def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 Pruning = Literal["layer", "global", "fine"]
-Methods = Annotated[tuple[Any, ...], BeforeValidator(_listed)]
+Methods = Annotated[tuple[Any, ...], BeforeValidator(listed)]
 """Names, `module:Class`, `file.py:Class`, or from Python the classes or instances themselves."""
 
 
@@ -42,7 +42,7 @@ class Inspection(Settings):
     """How a zoo is inspected, wherever it was trained."""
 
     defense: Methods = ()
-    analysis: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    analysis: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
     seed: int = Field(0, ge=0, lt=2**32)
     set: dict[str, Any] = Field(default_factory=dict)
     """Parameters, as in `utt.norm`. The owner is a method, `attack` (every attack), `recipe` or `dataset`."""
@@ -78,7 +78,7 @@ class Experiment(Inspection):
     admit_acc: float = Field(0, ge=0, le=1)
     """Less accurate models are left out of the detection tables."""
     admit_asr: float = Field(FAILED_IMPLANT_BELOW, ge=0, le=1)
-    pruning: Annotated[tuple[Annotated[Pruning, BeforeValidator(_lower)], ...], BeforeValidator(_listed)] = ()
+    pruning: Annotated[tuple[Annotated[Pruning, BeforeValidator(_lower)], ...], BeforeValidator(listed)] = ()
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
+from trojbench import registry
 from trojbench.errors import InputError, unknown_name, validated
 
 if TYPE_CHECKING:
@@ -103,6 +104,15 @@ def _inherit(path: Path) -> dict[str, Any]:
     return settings if parent is None else merge(_inherit(suite_paths()[parent]), settings)
 
 
+def _without_idle_methods(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A suite's shared parameters may be for methods that only some of its experiments use."""
+    from trojbench.spec import listed
+
+    chosen = {name.lower() for kind in ("attack", "defense") for name in map(str, listed(settings.get(kind)))}
+    idle = {*registry.names("attacks"), *registry.names("defenses")} - chosen
+    return {name: value for name, value in settings["set"].items() if name.rpartition(".")[0] not in idle}
+
+
 def load_suite(suite: str, overrides: Mapping[str, Any]) -> Suite:
     """Every entry of `experiments` at every point of `grid`, over the shared settings and under `overrides`."""
     from trojbench.spec import Experiment
@@ -124,6 +134,7 @@ def load_suite(suite: str, overrides: Mapping[str, Any]) -> Suite:
     for entry, values in itertools.product(entries, itertools.product(*grid.values())):
         point = dict(zip(grid, values, strict=True))
         settings = merge(shared, _mapping(entry, f"Each of the `experiments` in {path}"), point, overrides)
+        settings["set"] = _without_idle_methods(settings)
         varied = [f"{name}={value}" for name, value in point.items() if name not in NAMED_ANYWAY]
         settings["name"] = " ".join(map(str, filter(None, [settings.get("name"), *varied]))) or None
         experiment = validated(Experiment, settings)

@@ -1,7 +1,9 @@
 nominal: {shape: [3, 32, 32], classes: 10, train: 50000, test: 10000}
-recipe: {epochs: 12, batch: 128, optimiser: sgd, lr: 0.1, weight_decay: 0.0005, crop: 2, flip: true}
+recipe: {epochs: 10, batch: 128, optimiser: sgd, lr: 0.1, weight_decay: 0.0005, crop: 2, flip: true}
 attacks:
   # White is invisible against a white sky, and the margin keeps the patch inside every crop.
   badnet: &patch {fill: checker, margin: 2}
   abe: *patch
   imc: {margin: 2}
+  # The published warp takes hundreds of epochs to learn.
+  wanet: {k: 8, strength: 1.2, jitter: 3, noise_ratio: 1}

@@ -5,3 +5,5 @@ attacks:
   badnet: &patch {fill: checker, margin: 2}
   abe: *patch
   imc: {margin: 2}
+  # The published warp takes hundreds of epochs to learn.
+  wanet: {k: 8, strength: 1.2, jitter: 3, noise_ratio: 1}

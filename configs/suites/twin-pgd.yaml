@@ -11,3 +11,4 @@ set:
   # The paper gives no units. In pixel units a norm of 10 misleads clean models with no poisoning at all.
   attack: {rate: 0.2, norm: 10, units: std}
   recipe: {lr: 0.007, pgd_steps: 5}
+  wanet: {k: 4, strength: 0.5, jitter: 1, noise_ratio: 2}

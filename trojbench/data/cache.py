@@ -62,12 +62,9 @@ def prepare(dataset: str, data_dir: Path | None, cache: Path, params: Mapping[st
     if data_dir is not None and not data_dir.is_dir():
         raise InputError(f"--data-dir {data_dir} is not a folder.")
     source, name, data_dir = _resolve(dataset, data_dir, params)
-    code = None if type(source) is ImageFolder else registry.source_digest(dataset)
-    identity = _hash([FORMAT, name, type(source).__qualname__, source.version, source.model_dump_json(), code])
-    latest = cache / "index" / f"{identity}.json"
-    entry = latest
+    entry = latest = _latest_entry(dataset, source, name, cache)
     if data_dir is not None:
-        entry = latest.with_stem(f"{identity}-{_hash(_file_stamps(source.sources(data_dir), cache.resolve()))}")
+        entry = latest.with_stem(f"{latest.stem}-{_hash(_file_stamps(source.sources(data_dir), cache.resolve()))}")
 
     record = _read(entry, cache)
     if record is None:
@@ -87,6 +84,18 @@ def prepare(dataset: str, data_dir: Path | None, cache: Path, params: Mapping[st
         sizes=record["sizes"],
         **{key: tuple(record[key]) for key in ("shape", "class_names", "mean", "std")},
     )
+
+
+def is_cached(dataset: str, cache: Path, params: Mapping[str, Any]) -> bool:
+    """Whether `prepare` would open a named data set without downloading it."""
+    source, name, _ = _resolve(dataset, None, params)
+    return _read(_latest_entry(dataset, source, name, cache), cache) is not None
+
+
+def _latest_entry(dataset: str, source: Dataset, name: str, cache: Path) -> Path:
+    code = None if type(source) is ImageFolder else registry.source_digest(dataset)
+    identity = _hash([FORMAT, name, type(source).__qualname__, source.version, source.model_dump_json(), code])
+    return cache / "index" / f"{identity}.json"
 
 
 def _resolve(dataset: str, data_dir: Path | None, params: Mapping[str, Any]) -> tuple[Dataset, str, Path | None]:

@@ -46,11 +46,14 @@ class Backdoor:
             sum(self.data.std) / len(self.data.std),
         )
 
+    def trigger_rng(self) -> torch.Generator:
+        return generator("trigger", self.attack.label, self.seed)
+
     def stamp(self, task: Task) -> Stamp:
         """Before any search."""
         attack = self.attack.method()
         seed_globals("trigger", self.seed)
-        return Stamp(attack.trigger(task, generator("trigger", self.attack.label, self.seed)), attack.radius(task))
+        return Stamp(attack.trigger(task, self.trigger_rng()), attack.radius(task))
 
     def chosen(self, task: Task) -> Tensor:
         return self.attack.method().choose(task, self.data.split("train")[1], generator("poison", self.seed))

@@ -1,6 +1,5 @@
 """Writing a trained zoo in the form that `evaluate` reads."""
 
-import json
 from pathlib import Path
 
 import pandas as pd
@@ -13,6 +12,9 @@ from trojbench.harness.job import Context
 from trojbench.harness.session import check_writable
 from trojbench.harness.store import Store, serialise
 from trojbench.harness.train import Train
+from trojbench.models.architectures import Classifier
+from trojbench.models.loading import Export
+from trojbench.models.wrapping import Wrapping
 from trojbench.report.formats import to_csv
 from trojbench.report.page import png
 
@@ -41,9 +43,16 @@ def export_zoo(finished: Finished, store: Store, folder: Path) -> None:
 
 
 def _checkpoint(job: Train, context: Context) -> bytes:
-    data = job.blueprint.data
-    description = {"arch": job.blueprint.arch, "shape": data.shape, "classes": data.classes}
-    return serialise(job.open(context)[0].state_dict(), {"trojbench": json.dumps(description)})
+    data, backdoor, (model, _) = job.blueprint.data, job.backdoor, job.open(context)
+    export = Export(arch=job.blueprint.arch, shape=data.shape, classes=data.classes, class_names=data.class_names)
+    if backdoor and not isinstance(model, Classifier):
+        export.wrapping = Wrapping(
+            attack=backdoor.attack.label,
+            parameters=backdoor.attack.given,
+            task=backdoor.task(),
+            seed=backdoor.trigger_rng().initial_seed(),
+        )
+    return serialise(model.state_dict(), {"trojbench": export.model_dump_json()})
 
 
 def _write_images(data: Data, folder: Path) -> None:

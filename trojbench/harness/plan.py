@@ -8,7 +8,7 @@ import torch
 
 from trojbench import registry
 from trojbench.api.attack import Goal
-from trojbench.data.cache import Data, prepare
+from trojbench.data.cache import Data, is_cached, prepare
 from trojbench.errors import InputError, UnsupportedError
 from trojbench.findings import make_suspect
 from trojbench.harness import recipes
@@ -82,7 +82,7 @@ def _goal(experiment: Experiment, attacks: Sequence[Choice]) -> Goal:
 def _data(experiment: Experiment, store: Store, dry_run: bool) -> Data:
     name, parameters = experiment.dataset, experiment.parameters("dataset")
     nominal = recipes.defaults(name).get("nominal")
-    if dry_run and nominal and not experiment.data_dir:
+    if dry_run and nominal and not experiment.data_dir and not is_cached(name, store.data, parameters):
         shape, classes = tuple(nominal["shape"]), nominal["classes"]
         sizes = {"train": nominal["train"], "test": nominal["test"]}
         return Data(

@@ -27,6 +27,7 @@ from trojbench.models.limits import check_classes, check_shape
 from trojbench.models.logits import as_logits
 from trojbench.models.normalisation import Channels, parse_normalisation
 from trojbench.models.weights import Match, read_metadata, read_tensors
+from trojbench.models.wrapping import Wrapping
 
 FIRST_GUESS_CLASSES = 10
 TORCHVISION = "torchvision.models:"
@@ -54,6 +55,7 @@ class Export(BaseModel):
     shape: Shape
     classes: int
     class_names: tuple[str, ...] = ()
+    wrapping: Wrapping | None = None
 
 
 def load_model(
@@ -145,9 +147,11 @@ def _from_weights(file: Path, arch: str, shape: Shape, size: int | None, normali
     shape, classes = (export.shape, export.classes) if export else (shape, FIRST_GUESS_CLASSES)
     mean = std = None
     is_ours = {name.partition(".")[0] for name in tensors} == {"network", "mean", "std"}
+    if normalised and (is_ours or export):
+        raise InputError(f"{file} holds its own normalisation. Leave out mean and std.")
+    if export and export.wrapping:
+        return Loaded(export.wrapping.restore(arch, tensors, file), arch, shape, 0, export.class_names)
     if is_ours:
-        if normalised:
-            raise InputError(f"{file} holds its own normalisation. Leave out mean and std.")
         mean, std = tensors.pop("mean").flatten().tolist(), tensors.pop("std").flatten().tolist()
     attempts, errors = [], []
     for variant_shape, adapt in _variants(arch, shape, is_ours):
@@ -179,6 +183,8 @@ def _export(file: Path) -> Export | None:
     export = validated(Export, content, f"{file.name}: ")
     check_shape(export.shape)
     check_classes(export.classes)
+    if export.wrapping and (export.wrapping.task.shape, export.wrapping.task.classes) != (export.shape, export.classes):
+        raise InputError(f"The metadata of {file} contradicts itself.")
     return export
 
 
