@@ -39,10 +39,11 @@ ZOO, LOOPED = 64, 4
 DRIVER = Path(__file__).with_name("trojanzoo_driver.py")
 
 
-def _peer(python: str, work: str, images: int) -> float:
+def _peer(python: str, images: dict[str, int]) -> dict[str, float]:
+    command = [python, str(DRIVER), *(f"{work}:{count}" for work, count in images.items())]
     with tempfile.TemporaryDirectory() as folder:
-        done = subprocess.run([python, DRIVER, work, str(images)], cwd=folder, stdout=subprocess.PIPE, check=True)
-    return float(done.stdout.split()[-1])
+        done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, check=True)
+    return dict(zip(images, map(float, done.stdout.splitlines()[-1].split()), strict=True))
 
 
 def _resnets(store: Store, images: int, training: str, count: int, epochs: int) -> list[Train]:
@@ -56,10 +57,10 @@ def _resnets(store: Store, images: int, training: str, count: int, epochs: int) 
 def training(store: Store, python: str) -> Iterator[Timing]:
     """Seconds for an epoch of 50,000 images, scaled up from a part once both sides are warm."""
     on_gpu = torch.cuda.device_count() > 0
-    for mode, images in (("standard", 12_800 if on_gpu else 512), ("pgd", 5120 if on_gpu else 128)):
-        peer = _peer(python, mode, images)
+    sizes = {"standard": 12_800, "pgd": 2560} if on_gpu else {"standard": 512, "pgd": 128}
+    for mode, peer in _peer(python, sizes).items():
         for count in (1, 4) if on_gpu else (1,):
-            yield isolated(_epoch, store, images, mode, count)._replace(peer_seconds=peer)
+            yield isolated(_epoch, store, sizes[mode], mode, count)._replace(peer_seconds=peer)
 
 
 def _epoch(store: Store, images: int, mode: str, count: int) -> Timing:
@@ -73,8 +74,8 @@ def _epoch(store: Store, images: int, mode: str, count: int) -> Timing:
 
 def detection(store: Store, python: str) -> Iterator[Timing]:
     """A whole scan of ours against the peer's, which is extrapolated from a part."""
-    for name in ("nc", "tabor", "di", "abs"):
-        peer = _peer(python, name, 2560 if torch.cuda.device_count() else 128)
+    images = 1280 if torch.cuda.device_count() else 128
+    for name, peer in _peer(python, dict.fromkeys(("nc", "tabor", "di", "abs"), images)).items():
         yield isolated(_scan, store, name)._replace(peer_seconds=peer, note="the peer is extrapolated")
 
 

@@ -1,6 +1,6 @@
 """Times TrojanZoo at its defaults on CIFAR-sized noise. Run by the Python of TrojanZoo's own environment.
 
-Usage: trojanzoo_driver.py WORK IMAGES. Prints the seconds that the work takes on all 50,000 images.
+Usage: trojanzoo_driver.py WORK:IMAGES... Prints the seconds that each work takes on all 50,000 images.
 """
 
 import sys
@@ -65,4 +65,5 @@ def seconds(work: str, images: int) -> float:
 
 
 if __name__ == "__main__":
-    print(f"\n{seconds(sys.argv[1], int(sys.argv[2]))}")
+    orders = [argument.split(":") for argument in sys.argv[1:]]
+    print("\n", *[seconds(work, int(images)) for work, images in orders])

@@ -8,6 +8,8 @@ import pandas as pd
 import pytest
 from conftest import Bench, without_timings
 
+# Read when Ray is imported, and despite its name on Linux too: keeps every address on loopback.
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 ray = pytest.importorskip("ray")
 
 

@@ -1,5 +1,6 @@
 """Errors that are the user's to fix."""
 
+import reprlib
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -38,7 +39,8 @@ def validated(model: type[Model], values: Mapping[str, Any], prefix: str = "") -
     try:
         return model.model_validate(values)
     except ValidationError as error:
-        problem = error.errors()[0]
+        # A mistyped key first, since it is often why another is missing.
+        problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         name = prefix + ".".join(str(part) for part in problem["loc"] if not isinstance(part, int))
         if problem["type"] == "extra_forbidden":
             raise unknown_name("setting", name, (prefix + field for field in model.model_fields)) from None
@@ -47,4 +49,6 @@ def validated(model: type[Model], values: Mapping[str, Any], prefix: str = "") -
             raise InputError(f"The setting {name} is required.") from None
         if not problem["loc"]:
             raise InputError(f"Invalid {prefix.rstrip('.') or 'settings'}: {reason}.") from None
-        raise InputError(f"Invalid {name} = {str(problem['input'])[:80]}: {reason}.") from None
+        value = problem["input"]
+        shown = reprlib.repr(value) if isinstance(value, list | dict) else str(value)[:200]
+        raise InputError(f"Invalid {name} = {shown}: {reason}.") from None

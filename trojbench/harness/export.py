@@ -44,7 +44,9 @@ def export_zoo(finished: Finished, store: Store, folder: Path) -> None:
 
 def _checkpoint(job: Train, context: Context) -> bytes:
     data, backdoor, (model, _) = job.blueprint.data, job.backdoor, job.open(context)
-    export = Export(arch=job.blueprint.arch, shape=data.shape, classes=data.classes, class_names=data.class_names)
+    # The image folders are named by index, which numbers as class names would contradict.
+    names = () if any(name.isdecimal() for name in data.class_names) else data.class_names
+    export = Export(arch=job.blueprint.arch, shape=data.shape, classes=data.classes, class_names=names)
     if backdoor and not isinstance(model, Classifier):
         export.wrapping = Wrapping(
             attack=backdoor.attack.label,
