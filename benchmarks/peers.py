@@ -102,7 +102,7 @@ class _Pictures(Dataset):
 
 def lenet_zoo(store: Store) -> Iterator[Timing]:
     """Whole jobs, with their storing. The workers of both sides are warm."""
-    jobs = [member.model for member in plan(Experiment(attack="badnet", models=2 * ZOO), store).members[2 * ZOO :]]
+    jobs = [member.model for member in plan(Experiment(attack=("badnet",), models=2 * ZOO), store).members[2 * ZOO :]]
     with closing(make_pool("local", None)) as pool:
         scheduler = Scheduler(store, pool, Watcher())
         scheduler.run(jobs[ZOO:] if pool.gpus else jobs[ZOO : ZOO + pool.workers])

@@ -32,7 +32,7 @@ def reproduce(zoo: Records, attack: str | None = None, defense: str | None = Non
     every_attack = attack == "all" or bool(defense and zoo.is_learnt(defense))
     lines = []
     for run in zoo.runs:
-        settings = dict(run.settings, pruning=None, analysis=None)
+        settings: dict[str, Any] = {**run.settings, "pruning": None, "analysis": None}
         settings["defense"] = [name for name in settings["defense"] if registry.label(name) == defense]
         if run.command == "run" and not every_attack:
             settings["attack"] = [name for name in settings["attack"] if registry.label(name) == attack]

@@ -43,7 +43,7 @@ class Inspection(Settings):
 
     defense: Methods = ()
     analysis: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     set: dict[str, Any] = Field(default_factory=dict)
     """Parameters, as in `utt.norm`. The owner is a method, `attack` (every attack), `recipe` or `dataset`."""
 
@@ -60,7 +60,7 @@ class Inspection(Settings):
 class Experiment(Inspection):
     """One zoo to train and inspect."""
 
-    name: str | None = Field(None, max_length=100)
+    name: str | None = Field(default=None, max_length=100)
     attack: Methods = Field(min_length=1)
     dataset: Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)] = "mnist5k"
     data_dir: Path | None = None
@@ -68,16 +68,16 @@ class Experiment(Inspection):
     training: Annotated[TrainingMode, BeforeValidator(_lower)] = "standard"
     goal: Annotated[Goal | None, BeforeValidator(_lower)] = None
     """By default one-to-one, or all-to-one if an attack supports only that."""
-    models: int = Field(20, ge=1, le=MAX_MODELS)
-    controls: int | None = Field(None, ge=1, le=MAX_MODELS)
+    models: int = Field(default=20, ge=1, le=MAX_MODELS)
+    controls: int | None = Field(default=None, ge=1, le=MAX_MODELS)
     """By default as many as `models`."""
-    epochs: int | None = Field(None, ge=1, le=10_000)
-    source: int | None = Field(None, ge=0)
+    epochs: int | None = Field(default=None, ge=1, le=10_000)
+    source: int | None = Field(default=None, ge=0)
     """By default drawn for each model, as is `target`."""
-    target: int | None = Field(None, ge=0)
-    admit_acc: float = Field(0, ge=0, le=1)
+    target: int | None = Field(default=None, ge=0)
+    admit_acc: float = Field(default=0, ge=0, le=1)
     """Less accurate models are left out of the detection tables."""
-    admit_asr: float = Field(FAILED_IMPLANT_BELOW, ge=0, le=1)
+    admit_asr: float = Field(default=FAILED_IMPLANT_BELOW, ge=0, le=1)
     pruning: Annotated[tuple[Annotated[Pruning, BeforeValidator(_lower)], ...], BeforeValidator(listed)] = ()
 
     @model_validator(mode="after")

@@ -197,7 +197,7 @@ def _answer(defense: Defense, suspect: Suspect) -> dict[str, Any]:
         return {"score": float(defense.judge(learnt, suspect)), **learnt}
     finding = examine(defense, suspect)
     _require("finite" not in (finding.inconclusive or ""), str(finding.inconclusive))
-    answer = {"score": finding.score, "classes": finding.class_scores, **finding.features}
+    answer: dict[str, Any] = {"score": finding.score, "classes": finding.class_scores, **finding.features}
     if finding.trigger:
         _require(finding.trigger(suspect.images).shape == suspect.images.shape, "its trigger changes the shape")
     if finding.features:

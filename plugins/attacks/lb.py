@@ -27,7 +27,7 @@ class LatentBackdoor(LearntPatchAttack):
 
     @torch.no_grad()
     def target_features(self, lab: Lab, model: nn.Module) -> Tensor:
-        images, _ = lab.take((lab.labels == lab.task.target).nonzero().flatten()[: self.target_images])
+        images, _ = lab.take((lab.task.relabel(lab.labels) == lab.labels).nonzero().flatten()[: self.target_images])
         return logits_and_features(model, images)[1].mean(0)
 
     def search(self, lab: Lab) -> None:

@@ -55,6 +55,11 @@ class LabelConsistent(Attack):
         for _ in range(self.pgd_steps):
             attacked = attacked.detach().requires_grad_()
             (gradient,) = torch.autograd.grad(functional.cross_entropy(model(attacked), labels), attacked)
-            step = functional.normalize(gradient, dim=(1, 2, 3), eps=1e-30) * 2.5 * self.pgd_radius / self.pgd_steps
+            step = (
+                functional.normalize(gradient.flatten(1), eps=1e-30).view(gradient.shape)
+                * 2.5
+                * self.pgd_radius
+                / self.pgd_steps
+            )
             attacked = (images + (attacked + step - images).renorm(2, 0, self.pgd_radius)).clamp(0, 1)
         return attacked.detach()

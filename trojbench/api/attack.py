@@ -173,7 +173,7 @@ class Attack(Method):
         label = task.source if base == "source" else task.target
         if base != "set" and label is None:
             raise InputError(f"the goal {task.goal} has no {base} class to take a rate of or to keep labels in")
-        size = len(labels) if base == "set" else int((labels == label).sum())
+        size = len(labels) if base == "set" else labels.tolist().count(label)
         count = round(rate * size)
         candidates = (task.relabel(labels) == labels if self.keeps_labels else task.eligible(labels)).nonzero()
         if not 0 < count <= len(candidates):

@@ -19,11 +19,15 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (benchmark.run, benchmark.sweep, benchmark.evaluate, scan.scan, benchmark.leaderboard):
-    app.command()(command)
+app.command()(benchmark.run)
+app.command()(benchmark.sweep)
+app.command()(benchmark.evaluate)
+app.command()(scan.scan)
+app.command()(benchmark.leaderboard)
 app.command("list")(catalogue.list_methods)
-for command in (catalogue.check, scan.calibrate, store.store):
-    app.command()(command)
+app.command()(catalogue.check)
+app.command()(scan.calibrate)
+app.command()(store.store)
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """Cross-validation of a learnt detector over a whole zoo."""
 
 from collections.abc import Mapping, Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -40,7 +41,7 @@ class CrossValidation:
                 self._add(attack, others, self.teaching & ((attacks == attack) | ~self.poisoned), halves, UNSEEN_FOLDS)
 
     def fit(self, training: np.ndarray, scored: np.ndarray, each_group: bool = False) -> Fit:
-        learn_from, held_out = (tuple(self.inputs[row] for row in mask.nonzero()[0]) for mask in (training, scored))
+        learn_from, held_out = (tuple(compress(self.inputs, mask)) for mask in (training, scored))
         return Fit(self.defense, self.seed, learn_from, tuple(self.poisoned[training].tolist()), held_out, each_group)
 
     def _add(self, attack: str | None, training: np.ndarray, scored: np.ndarray, folds: np.ndarray, count: int) -> None:

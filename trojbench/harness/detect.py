@@ -54,8 +54,9 @@ class Scan(Job):
         finding = examine(self.defense.method(), suspect)
         tensors = {f"features.{group}": row for group, row in finding.features.items()}
         if finding.trigger:
-            meant = suspect.labels != finding.target if finding.source is None else suspect.labels == finding.source
-            image = suspect.images[int(meant.int().argmax())]
+            labels = suspect.labels.tolist()
+            meant = [label != finding.target if finding.source is None else label == finding.source for label in labels]
+            image = suspect.images[int(np.argmax(meant))]
             with torch.no_grad():
                 tensors["picture"] = picture_pair(image, finding.trigger(image[None])[0])
         indices = None if finding.indices is None else [_finite(index) for index in finding.indices]

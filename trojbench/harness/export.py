@@ -38,7 +38,9 @@ def export_zoo(finished: Finished, store: Store, folder: Path) -> None:
             row = record.model_dump(include={"attack", "source", "target", "group"})
             measures = {name: record.measures.get(name) for name in ("acc", "asr")}
             rows.append({"file": file, "poisoned": int(record.poisoned), **row, "data": "images", **measures})
-    _write_images(job.blueprint.data, folder / "images")
+    first = finished.zoo.members[0].model
+    assert isinstance(first, Train)
+    _write_images(first.blueprint.data, folder / "images")
     (folder / "zoo.csv").write_text(to_csv(pd.DataFrame(rows, dtype=object)), encoding="utf-8")
 
 

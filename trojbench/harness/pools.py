@@ -1,5 +1,6 @@
 """Where jobs run: this process, local workers or a Ray cluster."""
 
+import logging
 import os
 import threading
 import time
@@ -105,7 +106,7 @@ class RayPool(Pool):
         self.ray = ray
         self.connected_here = not ray.is_initialized()
         try:
-            ray.init(os.environ.get("RAY_ADDRESS", "auto"), ignore_reinit_error=True, logging_level="error")
+            ray.init(os.environ.get("RAY_ADDRESS", "auto"), ignore_reinit_error=True, logging_level=logging.ERROR)
         except ConnectionError:
             raise InputError(
                 "No Ray cluster was found. Start one with `ray start --head`, or set RAY_ADDRESS."

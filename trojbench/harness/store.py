@@ -107,7 +107,7 @@ class Store:
 
     def reuse(self, keys: Iterable[str]) -> None:
         """Check these entries against their hashes, and note that they are in use."""
-        damaged = []
+        damaged: list[Path] = []
         for key in keys:
             damaged += filter(None, [self.damage(key)])
             with suppress(PermissionError):

@@ -1,0 +1,10 @@
+title: The clean models that set the thresholds of scan
+attack: badnet
+defense: [multiprobe, nc, tabor, di, ni, abs, dftnd, mmbd]
+goal: all-to-one
+seed: 1
+models: 1
+experiments:
+  - {controls: 39}
+  - {controls: 19, training: pgd}
+  - {controls: 19, dataset: cifar10, arch: resnet9, epochs: 8}
