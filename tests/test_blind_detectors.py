@@ -143,7 +143,7 @@ def test_a_spent_time_budget_stops_the_scan(detector):
 def test_multiprobe_keeps_the_probes_that_ended_in_time(monkeypatch):
     suspect, passes = wired.suspect(True), []
     suspect.model.register_forward_pre_hook(lambda *_: passes.append(1))
-    monkeypatch.setattr(Suspect, "out_of_time", lambda _: len(passes) > 100)
+    monkeypatch.setattr(Suspect, "out_of_time", lambda _: len(passes) > 200)
     evidence = MultiProbe().scan(suspect)
     assert (evidence.unfinished, list(evidence.parts), evidence.target) == (True, ["sparse"], wired.TARGET)
 
@@ -247,7 +247,10 @@ def test_multiprobe_screens_a_thousand_classes_and_their_number_does_not_raise_t
 def test_multiprobe_ignores_the_scale_of_the_logits():
     plain, scaled = wired.suspect(True), wired.suspect(True)
     scaled.model[-1].weight *= 32
-    assert MultiProbe(steps=20).scan(scaled).parts == pytest.approx(MultiProbe(steps=20).scan(plain).parts, abs=0.02)
+    parts, expected = dict(MultiProbe().scan(scaled).parts), dict(MultiProbe().scan(plain).parts)
+    # The mask search minimises a cross-entropy, so it takes another path to much the same sizes.
+    assert parts.pop("sparse") == pytest.approx(expected.pop("sparse"), rel=0.1)
+    assert parts == pytest.approx(expected, abs=0.02)
 
 
 def test_multiprobe_needs_two_images():
@@ -261,7 +264,7 @@ def test_progress_on_a_worked_example():
     triggered = torch.tensor([[[2.0, 0, 3], [0, 6, 0], [0, 0, 99]]])
     shares = progress(Goals.from_any(torch.tensor([2])), torch.arange(3), clean, triggered)
     assert float(shares) == pytest.approx(0.5 ** (1 / 3))
-    assert leads(torch.tensor([0.1, 0.9, 0.4, 0.5])).exp().tolist() == pytest.approx([0.4, 2, 1, 1.2])
+    assert leads(torch.tensor([1.0, 9, 4, 5])).tolist() == [-3, 5, 0, 1]
 
 
 def test_the_fast_copy_has_no_batch_norm_and_the_same_logits():

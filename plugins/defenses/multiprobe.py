@@ -1,5 +1,6 @@
 """Inversion in several small families of triggers. docs/multiprobe.md gives the reasons for its design."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,15 +10,16 @@ from torch import Tensor
 from trojbench import Evidence, Suspect
 from trojbench_plugins.defenses.families import Coarse, Faint, Family, Sparse, Stripes, Tint, Trigger, Warp
 from trojbench_plugins.defenses.inversion import Goals, chunks, descend, spread_sample, triggered_logits
+from trojbench_plugins.defenses.nc import NeuralCleanse
 from trojbench_plugins.defenses.network import GradientDefense, Network
 from trojbench_plugins.defenses.screening import screen
 
 PROBES: dict[str, tuple[Family, float]] = {
-    "sparse": (Coarse(Sparse(share=0.02), cells=56), 0.5),
-    "faint": (Coarse(Faint(rms=0.05), cells=56), 0.35),
-    "stripes": (Stripes(rms=0.08), 0.6),
+    "sparse": (Coarse(Sparse(share=0.02), cells=32), 0.5),
+    "faint": (Coarse(Faint(rms=0.05), cells=32), 0.35),
+    "stripes": (Stripes(rms=0.08), 0.7),
     "warp": (Warp(pixels=0.7), 0.4),
-    "tint": (Tint(rms=0.3), 0.5),
+    "tint": (Tint(rms=0.3), 0.4),
 }
 """Each probe's family, and the lead that clean models seldom exceed in it."""
 RIVALS = 7
@@ -30,7 +32,7 @@ class Result:
     """What one probe found."""
 
     class_scores: Tensor
-    trigger: Trigger
+    trigger: Callable[[Tensor], Tensor] | None
 
 
 class MultiProbe(GradientDefense):
@@ -39,7 +41,7 @@ class MultiProbe(GradientDefense):
     citation = "trojbench"
 
     steps: int = Field(64, ge=1, le=100_000)
-    """Optimisation steps for each class and probe."""
+    """Optimisation steps for each class, in each probe of fixed strength."""
     batch: int = Field(6, ge=1, le=1024)
     """Images for each class in a step."""
     learning_rate: float = Field(0.4, gt=0)
@@ -50,7 +52,7 @@ class MultiProbe(GradientDefense):
     """The most triggers that a probe optimises. More classes than this are screened first."""
     budget: float = Field(3e10, gt=0)
     """Lowers that limit for costly models, to this over the multiplications in a forward pass, or to `finalists`."""
-    finalists: int = Field(10, ge=2, le=100_000)
+    finalists: int = Field(10, ge=4, le=100_000)
     """Classes that survive a screening."""
     screening_share: float = Field(0.4, gt=0, lt=1)
     """The share of the steps that a screening takes."""
@@ -68,16 +70,16 @@ class MultiProbe(GradientDefense):
             return Evidence(inconclusive="too few images to compare two classes as targets")
 
         network = Network(suspect)
-        clean_logits = network.logits(test.images)
         results = {}
         for name, (family, usual_lead) in PROBES.items():
-            finalists, values = self.invert(fit, network, family, goals)
+            # Shrinking a mask finds patches more surely than a fixed budget does, but is too slow after a screening.
+            if name == "sparse" and len(goals) <= self.affordable(network):
+                result = smallest_masks(suspect)
+            else:
+                result = self.probe(fit, test, network, family, goals)
             if suspect.out_of_time():
                 break
-            logits = triggered_logits(network, family, values, test.images)
-            scores = leads(progress(finalists, test.labels, clean_logits, logits)) / usual_lead
-            class_scores = scores.min().repeat(suspect.classes).index_copy(0, finalists.targets, scores)
-            results[name] = Result(class_scores, Trigger(family, values[scores.argmax()]))
+            results[name] = replace(result, class_scores=result.class_scores / usual_lead)
         if not results:
             return Evidence(inconclusive="the time ran out before the first probe ended", unfinished=True)
 
@@ -92,10 +94,23 @@ class MultiProbe(GradientDefense):
             unfinished=len(results) < len(PROBES),
         )
 
+    def affordable(self, network: Network) -> int:
+        return max(self.finalists, min(self.triggers, int(self.budget / max(1, network.multiplications))))
+
+    def probe(self, fit: Suspect, test: Suspect, network: Network, family: Family, goals: Goals) -> Result:
+        goals, values = self.invert(fit, network, family, goals)
+        if fit.out_of_time():
+            return nothing(fit)
+        logits = triggered_logits(network, family, values, test.images)
+        shares = progress(goals, test.labels, network.logits(test.images), logits)
+        scores = leads((shares + PROGRESS_FLOOR).log())
+        class_scores = scores.min().repeat(fit.classes).index_copy(0, goals.targets, scores)
+        return Result(class_scores, Trigger(family, values[scores.argmax()]))
+
     def invert(self, suspect: Suspect, network: Network, family: Family, goals: Goals) -> tuple[Goals, Tensor]:
         """The goals that were pursued to the end, and their triggers' values."""
         steps = self.steps
-        heats = max(self.finalists, min(self.triggers, int(self.budget / max(1, network.multiplications))))
+        heats = self.affordable(network)
         if len(goals) > heats:
             first_steps = max(1, int(self.screening_share * steps))
             goals, values = screen(suspect, network, family, goals, heats, first_steps, self.learning_rate)
@@ -125,14 +140,25 @@ def progress(goals: Goals, labels: Tensor, clean_logits: Tensor, logits: Tensor)
     weights = eligible / eligible.sum(1, keepdim=True)
 
     distances = (-before @ means).clamp(min=0)
-    # Averaged with the target's usual distance, since look-alike classes start next to the boundary.
-    distances = (distances + (weights * distances).sum(1, keepdim=True)) / 2
+    usual = (weights * distances).sum(1, keepdim=True)
+    # A target that merely looks like a source, or like all the images, starts near and must not gain much by it.
+    distances = (distances + usual.clamp(min=usual.quantile(0.5))) / 2
     shares = ((goals.margins(logits) - before) @ means).clamp(min=0) / distances.clamp(min=1e-6)
     # A cubic mean over the sources, so that a trigger that works on one of them still shows.
     return (weights * shares**3).sum(1) ** (1 / 3)
 
 
-def leads(shares: Tensor) -> Tensor:
-    """The logarithm of each share over the median of those that follow the largest."""
-    logs = (shares + PROGRESS_FLOOR).log()
-    return logs - logs.sort(descending=True).values[1 : 1 + RIVALS].quantile(0.5)
+def smallest_masks(suspect: Suspect) -> Result:
+    evidence = NeuralCleanse().scan(suspect)
+    if evidence.class_scores is None:
+        return nothing(suspect)
+    return Result(leads(evidence.class_scores), evidence.trigger)
+
+
+def nothing(suspect: Suspect) -> Result:
+    return Result(suspect.images.new_zeros(suspect.classes), None)
+
+
+def leads(values: Tensor) -> Tensor:
+    """Each value less the median of those that follow the largest."""
+    return values - values.sort(descending=True).values[1 : 1 + RIVALS].quantile(0.5)

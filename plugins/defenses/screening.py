@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from trojbench import Suspect
 from trojbench_plugins.defenses.families import Family
@@ -10,6 +11,9 @@ from trojbench_plugins.defenses.network import Network
 
 BATCH = 4
 JUDGING_IMAGES = 24
+NOMINEES = 2
+SOFTNESS = 0.3
+"""The temperature of a heat's soft maximum, as a share of the usual distance to a class."""
 
 
 def screen(
@@ -17,12 +21,16 @@ def screen(
 ) -> tuple[Goals, Tensor]:
     """Deal the goals into heats, and let one trigger in each drift towards whichever target it raises most.
 
-    Returns each heat's winner and its trigger's values, best first.
+    The nominees have a heat each. Returns the winners and their triggers' values: nominees, then the best.
     """
     images = suspect.images[spread_sample(suspect, JUDGING_IMAGES)]
     resting = all_margins(network.logits(images)).mean(0)
+    nominees = nominate(network, goals, images, suspect.rng)
+    temperature = SOFTNESS * resting.abs().mean().clamp(min=1e-6)
     heat_of = goals.targets.new_full((suspect.classes,), -1)
-    heat_of[goals.targets] = torch.arange(len(goals), device=suspect.device) % heats
+    others = goals.targets[~torch.isin(goals.targets, nominees)]
+    heat_of[nominees] = torch.arange(len(nominees), device=suspect.device)
+    heat_of[others] = len(nominees) + torch.arange(len(others), device=suspect.device) % (heats - len(nominees))
 
     def run(numbers: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         values = family.start(len(numbers), images.shape[1:], suspect.rng).to(suspect.device)
@@ -32,7 +40,7 @@ def screen(
             return (all_margins(logits).mean(1) - resting).masked_fill(outsiders, -torch.inf)
 
         def loss(indices: Tensor) -> Tensor:
-            return -rises(network(family.apply(values, suspect.images[indices]))).logsumexp(1)
+            return -(rises(network(family.apply(values, suspect.images[indices]))) / temperature).logsumexp(1)
 
         schedule = torch.randint(len(suspect.images), (steps, len(numbers), BATCH), generator=suspect.rng)
         descend(suspect, [values], loss, schedule.to(suspect.device), learning_rate)
@@ -42,8 +50,21 @@ def screen(
     numbers = torch.arange(heats, device=suspect.device)
     results = [run(numbers[rows]) for rows in chunks(heats, BATCH, network, suspect)]
     best, winners, values = map(torch.cat, zip(*results, strict=True))
+    best[: len(nominees)] = torch.inf
     order = best.argsort(descending=True, stable=True)
     return Goals.from_any(winners[order]), values[order]
+
+
+def nominate(network: Network, goals: Goals, images: Tensor, rng: torch.Generator) -> Tensor:
+    """The targets that rank highest on most images, once these are strewn with patches of random colour blocks."""
+
+    def blocks(channels: int, cells: int, share_on: float) -> Tensor:
+        on = torch.rand(len(images), channels, cells, cells, generator=rng) < share_on
+        return F.interpolate(on.to(images), images.shape[-2:])
+
+    strewn = images.lerp(blocks(images.shape[1], cells=28, share_on=0.5), blocks(1, cells=7, share_on=0.15))
+    usual = all_margins(network.logits(strewn)).quantile(0.5, dim=0)
+    return goals.targets[usual[goals.targets].topk(NOMINEES).indices]
 
 
 def all_margins(logits: Tensor) -> Tensor:
