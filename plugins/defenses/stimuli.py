@@ -32,12 +32,12 @@ class Stimuli:
 
     def batches(self, indices: Tensor | None = None) -> Iterator[Tensor]:
         """Build the stimuli a batch at a time, since all of them need not fit in memory."""
-        device = self.bases.device
+        device, (_, bases, paints) = self.bases.device, self.shape
         row, column = (torch.arange(side, device=device) * self.grid // side for side in self.bases.shape[2:])
         cell_of_pixel = row[:, None] * self.grid + column
         indices = torch.arange(len(self)) if indices is None else indices
         for batch in indices.to(device).split(batch_size(self.bases)):
-            cell, base, paint = torch.unravel_index(batch, self.shape)
+            cell, base, paint = batch // (bases * paints), batch // paints % bases, batch % paints
             yield torch.where(cell_of_pixel == cell.view(-1, 1, 1, 1), self.paints[paint], self.bases[base])
 
 
