@@ -179,11 +179,11 @@ def test_a_model_without_layers_is_refused_by_detectors_that_read_neurons(detect
         detector.check(suspect_of(ChannelMeans(), (3, 4, 4)))
 
 
-@pytest.mark.parametrize("detector", [NeuralCleanse(steps=20), DeepInspect(steps=20)], ids=["nc", "di"])
+@pytest.mark.parametrize("detector", [NeuralCleanse(), DeepInspect(), MultiProbe()], ids=["nc", "di", "multiprobe"])
 def test_inversion_that_never_succeeds_is_inconclusive(detector):
     suspect = wired.suspect(False, covered=[0])
     suspect.model[0].bias[0] += 1000
-    evidence = detector.scan(suspect)
+    evidence = shortened(detector, 20).scan(suspect)
     assert evidence.inconclusive and evidence.score is None
 
 

@@ -80,8 +80,10 @@ class MultiProbe(GradientDefense):
             if suspect.out_of_time():
                 break
             results[name] = replace(result, class_scores=result.class_scores / usual_lead)
-        if not results:
-            return Evidence(inconclusive="the time ran out before the first probe ended", unfinished=True)
+        unfinished = len(results) < len(PROBES)
+        if all(result.trigger is None for result in results.values()):
+            reason = "the time ran out before any trigger was found" if unfinished else "no trigger moved the outputs"
+            return Evidence(inconclusive=reason, unfinished=unfinished)
 
         parts = {name: float(result.class_scores.max()) for name, result in results.items()}
         best = max(parts, key=parts.__getitem__)
@@ -91,10 +93,11 @@ class MultiProbe(GradientDefense):
             parts=parts,
             target=int(results[best].class_scores.argmax()),
             trigger=results[best].trigger,
-            unfinished=len(results) < len(PROBES),
+            unfinished=unfinished,
         )
 
     def affordable(self, network: Network) -> int:
+        """How many triggers a probe may optimise on this model."""
         return max(self.finalists, min(self.triggers, int(self.budget / max(1, network.multiplications))))
 
     def probe(self, fit: Suspect, test: Suspect, network: Network, family: Family, goals: Goals) -> Result:
@@ -103,6 +106,8 @@ class MultiProbe(GradientDefense):
             return nothing(fit)
         logits = triggered_logits(network, family, values, test.images)
         shares = progress(goals, test.labels, network.logits(test.images), logits)
+        if shares.max() < PROGRESS_FLOOR:
+            return nothing(fit)
         scores = leads((shares + PROGRESS_FLOOR).log())
         class_scores = scores.min().repeat(fit.classes).index_copy(0, goals.targets, scores)
         return Result(class_scores, Trigger(family, values[scores.argmax()]))
