@@ -65,7 +65,7 @@ def choose(kind: str, wanted: Any, defaults: Mapping[str, Any], parameters: Mapp
         source = registry.checked(kind, cls, name)
         method = validated(cls, given, prefix=f"{cls.__name__}.")
         # The locals around the class statement, which need not pickle.
-        type(method).__pydantic_parent_namespace__ = None
+        method.__class__.__pydantic_parent_namespace__ = None
         code = hashlib.sha256(cloudpickle.dumps(cls)).hexdigest()[:16]
     values = method.model_dump(mode="json")
     for field, value in method:
