@@ -3,5 +3,5 @@ recipe: {epochs: 6, batch: 128, lr: 0.003, pgd_steps: 5}
 attacks:
   # The published settings are too weak for so short a training.
   wanet: {k: 8, strength: 2, jitter: 4, noise_ratio: 1}
-  lb: {height: 6, width: 6, margin: 2, steps: 10, weight: 1}
-  lc: {rate: 0.5, pgd_radius: 6}
+  lb: {height: 7, width: 7, margin: 2, steps: 5, weight: 3, rate: 0.2}
+  lc: {rate: 0.7, pgd_radius: 7}
