@@ -37,7 +37,7 @@ class Network:
         self._try(lambda: _fold_batch_norm(self.model, sample[:1]), sample, expected, 1e-2)
         self._try(self._to_channels_last, sample, expected, 1e-2)
         if hardware.prefers_bf16(suspect.model, suspect.device):
-            self._try(self._to_bf16, sample, expected, 0.1)
+            self._try(self._to_bf16, sample, expected, 0.05)
 
     def __call__(self, images: Tensor) -> Tensor:
         """Logits for images with any number of leading dimensions."""
@@ -61,7 +61,7 @@ class Network:
                 images = sample.clone().requires_grad_()
                 logits = self(images)
                 torch.autograd.grad(logits.sum(), images)
-            if (logits - expected).abs().max() <= tolerance * expected.std():
+            if (logits - expected).square().mean().sqrt() <= tolerance * expected.std():
                 return
         except Exception:  # Foreign code may refuse a copy, a layout or a type in any way.
             pass
