@@ -90,6 +90,7 @@ def test_a_wired_backdoor_is_told_from_its_clean_twin(detector):
         assert success(suspect, found.trigger, suspect.images) >= 0.85
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @each_detector
 def test_a_wired_backdoor_is_found_on_a_gpu(detector):

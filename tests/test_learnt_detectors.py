@@ -112,6 +112,7 @@ def test_results_repeat_and_models_stay_as_they_were(detector):
     assert all(parameter.grad is None for parameter in zoo[0].model.parameters())
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @each(DETECTORS)
 def test_wired_backdoors_are_found_on_a_gpu(detector):

@@ -8,6 +8,8 @@ from trojbench import registry
 from trojbench.records import Records, Run
 
 OPTIONS = (
+    "analysis",
+    "pruning",
     "attack",
     "defense",
     "dataset",

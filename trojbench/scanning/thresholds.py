@@ -11,7 +11,7 @@ from pydantic import BaseModel, TypeAdapter
 
 from trojbench import registry
 from trojbench.api.defense import Defense
-from trojbench.data.tables import read_table
+from trojbench.data.tables import Row, read_table
 from trojbench.errors import InputError, validated
 
 FEWEST_CLEAN_MODELS = 19
@@ -57,20 +57,23 @@ def stored_threshold(name: str, defense: Defense, file: Path | None = None) -> T
 
 
 def calibrate(fit: Sequence[Path], held_out: Sequence[Path], measured_on: str = "") -> Thresholds:
-    """For each detector, the lowest threshold that is set for 5% false positives in every one of the `fit` tables."""
+    """For each detector, the lowest threshold that is set for 5% false positives in every experiment of `fit`."""
     from trojbench.stats import roc
 
     if shared := {file.resolve() for file in fit} & {file.resolve() for file in held_out}:
         raise InputError(f"{shared.pop()} cannot both set the thresholds and be held out.")
     cuts = defaultdict(list)
-    for file in fit:
-        for name, (clean, _) in _scores([file]).items():
+    experiments: dict[tuple[Path, str], list[Row]] = defaultdict(list)
+    for row in _rows(fit):
+        experiments[row.file, row["experiment"]].append(row)
+    for (file, _), rows in experiments.items():
+        for name, (clean, _poisoned) in _scores(rows).items():
             if (file.parent / "detectors" / f"{name}.safetensors").is_file():
                 continue  # A learnt detector's threshold is in that file.
             if len(clean) < FEWEST_CLEAN_MODELS:
                 raise InputError(f"{file} has {len(clean)} clean models for {name}; 5% needs {FEWEST_CLEAN_MODELS}.")
             cuts[name].append(roc.threshold(np.array(clean)))
-    measured = _scores(held_out)
+    measured = _scores(_rows(held_out))
     defenses = {}
     for name, threshold in sorted((name, max(values)) for name, values in cuts.items()):
         installed = registry.load("defenses", name) if name in registry.names("defenses") else None
@@ -93,16 +96,19 @@ def calibrate(fit: Sequence[Path], held_out: Sequence[Path], measured_on: str = 
     return Thresholds(defenses=defenses)
 
 
-def _scores(tables: Sequence[Path]) -> dict[str, tuple[list[float], list[float]]]:
+def _rows(tables: Sequence[Path]) -> list[Row]:
+    return [row for file in tables for row in read_table(file, ("defense", "poisoned", "score"))]
+
+
+def _scores(rows: Sequence[Row]) -> dict[str, tuple[list[float], list[float]]]:
     """The clean and the poisoned models' scores of each detector. A scan with no score ranks lowest."""
     scores: dict[str, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
-    for file in tables:
-        for row in read_table(file, ("defense", "poisoned", "score")):
-            try:
-                score = float((row.optional("score") or "-inf").replace(",", "."))
-            except ValueError:
-                raise row.error(f"score must be a number, not {row['score']!r}.") from None
-            # Left out: failed implants, and parts of a detector such as topo/topology, which `scan` cannot run.
-            if "/" not in row["defense"] and (not row["admitted"] or row.truth("admitted")):
-                scores[row["defense"]][row.truth("poisoned")].append(score)
+    for row in rows:
+        try:
+            score = float((row.optional("score") or "-inf").replace(",", "."))
+        except ValueError:
+            raise row.error(f"score must be a number, not {row['score']!r}.") from None
+        # Left out: failed implants, and parts of a detector such as topo/topology, which `scan` cannot run.
+        if "/" not in row["defense"] and (not row["admitted"] or row.truth("admitted")):
+            scores[row["defense"]][row.truth("poisoned")].append(score)
     return scores
