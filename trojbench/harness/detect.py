@@ -14,7 +14,7 @@ from trojbench.api.defense import ZooDefense
 from trojbench.errors import InputError
 from trojbench.findings import examine
 from trojbench.harness.choice import Choice
-from trojbench.harness.job import Context, Job, ModelJob, Result
+from trojbench.harness.job import Context, FollowUp, Job, ModelJob, Result
 from trojbench.harness.metrics import picture_pair
 from trojbench.harness.store import Store
 from trojbench.seeds import seed_globals
@@ -23,7 +23,7 @@ TYPICAL_SCAN_PASSES = 12_000
 
 
 @dataclass(frozen=True, eq=False)
-class Scan(Job):
+class Scan(FollowUp):
     stage = "scan"
 
     model: ModelJob
@@ -32,14 +32,6 @@ class Scan(Job):
 
     def settings(self) -> dict[str, Any]:
         return {"defense": self.defense.identity, "seed": self.seed}
-
-    @property
-    def parents(self) -> Sequence[Job]:
-        return (self.model,)
-
-    @property
-    def subject(self) -> ModelJob:
-        return self.model
 
     @property
     def passes(self) -> int:

@@ -98,6 +98,20 @@ class ModelJob(Job):
         return make_suspect(model, images.to(context.device, copy=True), labels.clone(), seed)
 
 
+class FollowUp(Job):
+    """A job on one finished model."""
+
+    model: ModelJob
+
+    @property
+    def parents(self) -> Sequence[Job]:
+        return (self.model,)
+
+    @property
+    def subject(self) -> ModelJob:
+        return self.model
+
+
 def with_ancestors(jobs: Iterable[Job]) -> dict[str, Job]:
     """By key, each parent before its children."""
     found: dict[str, Job] = {}

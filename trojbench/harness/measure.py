@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trojbench.harness import metrics
-from trojbench.harness.job import Context, Job, ModelJob, Result
+from trojbench.harness.job import Context, FollowUp, Job, Result
 from trojbench.harness.train import Train
 
 SAMPLE = 128
@@ -13,7 +13,7 @@ SAMPLE = 128
 
 
 @dataclass(frozen=True, eq=False)
-class Measure(Job):
+class Measure(FollowUp):
     stage = "measure"
 
     model: Train
@@ -26,10 +26,6 @@ class Measure(Job):
     @property
     def parents(self) -> Sequence[Job]:
         return (self.model, self.control) if self.control else (self.model,)
-
-    @property
-    def subject(self) -> ModelJob:
-        return self.model
 
     @property
     def passes(self) -> int:

@@ -1,6 +1,6 @@
 """ACC and ASR as a poisoned model's filters are pruned."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from trojbench.errors import UnsupportedError
 from trojbench.harness import metrics
-from trojbench.harness.job import Context, Job, ModelJob, Result
+from trojbench.harness.job import Context, FollowUp, Result
 from trojbench.harness.train import Train
 from trojbench.seeds import generator
 from trojbench.spec import Pruning
@@ -83,7 +83,7 @@ def silence(module: nn.Module, kept: Tensor) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class Prune(Job):
+class Prune(FollowUp):
     stage = "prune"
 
     model: Train
@@ -91,14 +91,6 @@ class Prune(Job):
 
     def settings(self) -> dict[str, Any]:
         return {"method": self.method}
-
-    @property
-    def parents(self) -> Sequence[Job]:
-        return (self.model,)
-
-    @property
-    def subject(self) -> ModelJob:
-        return self.model
 
     @property
     def passes(self) -> int:

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from trojbench.records import Records
 from trojbench.report.page import figure_png
-from trojbench.report.views import Tables, ranked_detection
+from trojbench.report.views import Tables, attack_order, ranked_detection
 from trojbench.stats import roc
 from trojbench.stats.detection import ALL, trials
 
@@ -30,7 +30,7 @@ def heat_map(tables: Tables) -> Iterator[tuple[str, Figure]]:
     if table.auc.count() < 4:
         return
     areas = table.pivot(index="defense", columns="attack", values="auc").astype(float)
-    areas = areas.loc[table.defense.unique(), table.sort_index().attack.unique()]
+    areas = areas.loc[table.defense.unique(), attack_order(table)]
     figure = Figure((1.5 + 0.55 * areas.shape[1], 0.8 + 0.3 * areas.shape[0]))
     axes = figure.subplots()
     axes.imshow(areas, cmap="RdBu", vmin=0, vmax=1, aspect="auto")

@@ -45,10 +45,14 @@ def listing(name: str, title: str, note: str, table: pd.DataFrame, columns: Mapp
     return View(name, title, note, list(texts), cells)
 
 
+def attack_order(table: pd.DataFrame) -> list[str]:
+    return sorted(table.sort_index().attack.unique(), key=lambda attack: attack != ALL)
+
+
 def matrix(name: str, title: str, note: str, table: pd.DataFrame, text: Column) -> View:
     """Defenses by attacks, in the order of `table`."""
     cells = {(row.defense, row.attack): Cell(text(row), command=row.command) for row in table.itertuples()}
-    attacks = list(table.sort_index().attack.unique())
+    attacks = attack_order(table)
     rows = [[Cell(d), *(cells.get((d, attack), Cell("")) for attack in attacks)] for d in table.defense.unique()]
     return View(name, title, note, ["Defense", *attacks], rows)
 
@@ -129,7 +133,7 @@ def ranking_view(tables: Tables) -> View:
 def aiv_view(tables: Tables) -> View:
     def text(row: Any) -> str:
         dagger = "†" if row.p_value is not None and row.p_value < means.SIGNIFICANCE else ""
-        test = "" if pd.isna(row.p_value) else f", p={row.p_value:.3f}"
+        test = "" if pd.isna(row.p_value) else ", p<0.001" if row.p_value < 0.001 else f", p={row.p_value:.3f}"
         return with_spread(row.aiv, row.aiv_sd, 2) + f"{dagger} (n={row.n}{test})"
 
     note = "Mean ± SD. † marks a mean above 2 by a one-sided t-test at 5%. A defender does not know the true target."
