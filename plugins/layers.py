@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -11,13 +11,6 @@ from trojbench import UnsupportedError
 
 def weighted_layers(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, nn.Conv2d | nn.Linear)]
-
-
-def last_layer(model: nn.Module) -> nn.Module:
-    layers = weighted_layers(model)
-    if not layers:
-        raise UnsupportedError("the model has no Conv2d or Linear layer to read")
-    return layers[-1]
 
 
 @contextmanager
@@ -34,8 +27,24 @@ def watch_inputs(layers: Iterable[nn.Module], reduce: Callable[[Tensor], Tensor]
         yield seen
 
 
-def logits_and_features(model: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
-    """The logits and the penultimate features, which are the last layer's input."""
-    with watch_inputs([last_layer(model)], lambda features: features.flatten(1)) as seen:
+class Head(NamedTuple):
+    logits: Tensor
+    features: Tensor
+    """The penultimate features: the input of `layer`."""
+    layer: nn.Module
+    """The last Conv2d or Linear layer to run, which need not be the last one declared."""
+
+
+def run_to_head(model: nn.Module, images: Tensor) -> Head:
+    last: list[tuple[nn.Module, Tensor]] = []
+
+    def note(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
+        last[:] = [(layer, inputs[0])]
+
+    with ExitStack() as hooks:
+        for layer in weighted_layers(model):
+            hooks.enter_context(layer.register_forward_pre_hook(note))
         logits = model(images)
-    return logits, seen[-1].float()
+    if not last:
+        raise UnsupportedError("the model has no Conv2d or Linear layer to read")
+    return Head(logits, last[0][1].flatten(1).float(), last[0][0])

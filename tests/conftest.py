@@ -18,7 +18,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 
-TINY = {"dataset": "trojbench.testing:Bars", "arch": "trojbench.testing:tiny_network", "epochs": 2, "models": 1}
+TINY = {"dataset": "trojbench.toys:Bars", "arch": "trojbench.toys:tiny_network", "epochs": 2, "models": 1}
 IMPLANTS = {"goal": "all-to-one", "epochs": 8, "recipe.lr": 0.03, "recipe.batch": 32, "attack.rate": 0.3}
 
 

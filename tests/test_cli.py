@@ -113,6 +113,7 @@ def test_failed_jobs_exit_with_four(cli):
         ("--attack utt --set badnet.height=4", "Cannot set badnet.height"),
         ("--attack utt --set recipe.lr=0", "recipe.lr = 0"),
         ("--attack utt --set utt.norm", "KEY=VALUE"),
+        ("--attack utt --set recipe.training=pgd", "--training"),
         ("--attack utt --set modles=3", "Did you mean models"),
         ("--attack utt --models 0", "models = 0"),
         ("--attack utt --models 10001", "10000"),
@@ -176,3 +177,13 @@ def test_a_sweep_gives_the_papers_shape(cli):
 def test_every_suite_can_be_planned(bench, suite):
     for experiment in load_suite(suite, {"models": 1, "controls": 1}).experiments[:2]:
         assert plan(experiment, bench.store, dry_run=True).jobs()
+
+
+def test_no_command_loses_a_file_that_it_did_not_write(cli):
+    assert cli("run", "--attack", "badnet", *QUICK, "--set", "recipe.lr=1e-9")[1].count("near chance") == 1
+    assert cli("leaderboard", "results")[0] == 0
+    assert Path("results/records.jsonl").exists() and Path("results/report.html").exists()
+
+    Path("results/models.csv").write_text("file,poisoned\n")
+    code, _, error = cli("run", "--attack", "badnet", *QUICK)
+    assert code == 2 and "models.csv" in error and Path("results/models.csv").read_text() == "file,poisoned\n"

@@ -1,4 +1,5 @@
 import errno
+import importlib
 import json
 import os
 import signal
@@ -19,6 +20,7 @@ from trojbench import Defense, Evidence, InputError
 from trojbench.harness import store as store_module
 from trojbench.harness import upkeep
 from trojbench.harness.store import Store
+from trojbench.training.cohort import fit
 
 DETECTORS = Path(__file__).with_name("detectors.py")
 
@@ -202,3 +204,63 @@ def test_editing_an_unpackaged_detector_renews_its_scans(bench, tmp_path):
 def test_different_seeds_share_no_model(bench):
     first, second = ({member.model.key for member in bench.plan(models=5, seed=seed).members} for seed in (0, 1))
     assert len(first | second) == 20
+
+
+ARCHITECTURE = """
+import torch
+from torch import nn
+from {blocks} import activation
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.LazyLinear(4)
+        self.body = nn.Conv2d(1, 3, 3)
+
+    def forward(self, x):
+        return self.head(activation(self.body(x)).view(len(x), -1)).log_softmax(1)
+"""
+
+
+def test_a_users_network_as_people_write_it(bench, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (blocks := tmp_path / "my_blocks.py").write_text("def activation(x): return x.relu()")
+    (tmp_path / "net.py").write_text(ARCHITECTURE.format(blocks=blocks.stem))
+    settings = {"attack": "tnn,abe,lb", "arch": f"{tmp_path}/net.py:Net"}
+    assert bench.run(**settings).models.failure.isna().all()
+    job = bench.plan(**settings).members[0].model
+    suspect = job.suspect(bench.context, 0)
+    assert suspect.model(suspect.images).logsumexp(1).abs().max() > 0.01, "logits, not log-probabilities"
+
+    blocks.write_text("def activation(x): return x.sigmoid()")
+    with pytest.raises(InputError, match="edited after it was imported"):
+        bench.plan(**settings)
+    importlib.reload(sys.modules[blocks.stem])
+    assert bench.plan(**settings).members[0].model.key != job.key
+    del sys.modules[blocks.stem]
+
+
+@pytest.mark.parametrize(("number", "stop"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)])
+def test_a_signal_during_training_is_no_success(bench, number, stop):
+    member = bench.plan().members[0].model.prepare(bench.context)
+    member.accomplice.before_epoch = lambda *_: signal.raise_signal(number)
+    with pytest.raises(stop) as raised:
+        fit([member])
+    assert getattr(raised.value, "code", 143) == 143
+
+
+@pytest.mark.parametrize(
+    ("evidence", "status"),
+    [
+        ({"inconclusive": True}, "inconclusive"),
+        ({"class_scores": [0, 1, np.inf, 0.5]}, "inconclusive"),
+        ({"score": 1, "target": 99}, "failed"),
+        ({"features": np.ones(3)}, "failed"),
+    ],
+)
+def test_odd_evidence_is_never_a_score(zoo, evidence, status):
+    class Odd(Defense):
+        def scan(self, suspect):
+            return Evidence(**evidence)
+
+    assert set(zoo([Odd], models=1).scores.status) == {status}

@@ -99,3 +99,9 @@ def test_negative_numbers_stay_numbers():
         to_csv(pd.DataFrame({"score": [-1.5], "gap": ["-0.10 [-0.20, 0.00]"]}))
         == 'score,gap\n-1.5,"-0.10 [-0.20, 0.00]"\n'
     )
+
+
+def test_a_detector_that_met_only_some_attacks_is_not_ranked_on_all(recorded):
+    files = recorded("a", "badnet,tb", Stripes, admit_asr=0), recorded("b", "badnet", Noise, admit_asr=0)
+    table = Report("", records.merge(zoo for file in files for zoo in records.load(file))).tables["detection"]
+    assert list(table[table.attack == "all"].defense) == ["Stripes"] and "Noise" in set(table.defense)

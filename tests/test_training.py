@@ -9,7 +9,7 @@ from torch import nn
 from trojbench.harness import pruning, train
 from trojbench.harness.store import Store
 from trojbench.seeds import generator
-from trojbench.testing import tiny_network
+from trojbench.toys import tiny_network
 from trojbench.training.adversarial import pgd
 from trojbench.training.feed import augment
 

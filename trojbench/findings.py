@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -63,7 +63,15 @@ def _read(evidence: Evidence, classes: int, seconds: float) -> Finding:
         return Finding(seconds, inconclusive=reason, unfinished=evidence.unfinished)
 
     if evidence.inconclusive:
-        return no_answer(evidence.inconclusive)
+        return no_answer(evidence.inconclusive if isinstance(evidence.inconclusive, str) else "no reason was given")
+    if not isinstance(evidence.features, Mapping):
+        raise InputError('Evidence.features must map names to vectors, as in {"logits": vector}.')
+    for role, label in (("target", evidence.target), ("source", evidence.source)):
+        if label is not None and not 0 <= label < classes:
+            raise InputError(f"Evidence.{role} is {label}, but the model has {classes} classes.")
+    per_class = [scores for scores in (evidence.class_scores, evidence.pair_scores) if scores is not None]
+    if any(torch.as_tensor(scores).isposinf().any() for scores in per_class):
+        return no_answer("a class score is not finite")
     class_scores = _array(evidence.class_scores, "class_scores", (classes,))
     pair_scores = _array(evidence.pair_scores, "pair_scores", (classes, classes))
     statistics = _array(evidence.class_statistics, "class_statistics", (classes,))

@@ -54,7 +54,7 @@ def run(
     experiment = validated(Experiment, merge({"attack": attack, "defense": defense, **settings}))
     opened = Store.open(store)
     zoo = plan(experiment, opened)
-    return _carry_out(zoo.name, [zoo], opened, out, executor, workers, progress)
+    return _tabulate(zoo.name, [zoo], opened, out, executor, workers, progress)
 
 
 def sweep(
@@ -70,7 +70,7 @@ def sweep(
     """Run a named suite or a suite file."""
     loaded, opened = load_suite(str(suite), overrides), Store.open(store)
     zoos = [plan(experiment, opened) for experiment in loaded.experiments]
-    return _carry_out(loaded.title, zoos, opened, out, executor, workers, progress)
+    return _tabulate(loaded.title, zoos, opened, out, executor, workers, progress)
 
 
 def evaluate(
@@ -92,10 +92,10 @@ def evaluate(
     inspection, opened = validated(Inspection, merge({"defense": defense, **settings})), Store.open(store)
     archs = [arch] if isinstance(arch, str) else list(arch)
     planned = plan_foreign(Path(zoo), archs, Path(data) if data else None, mean, std, inspection, opened)
-    return _carry_out(planned.name, [planned], opened, out, executor, workers, progress)
+    return _tabulate(planned.name, [planned], opened, out, executor, workers, progress)
 
 
-def _carry_out(
+def _tabulate(
     title: str, zoos: list[Zoo], store: Store, out: Folder, executor: str, workers: int | None, progress: bool
 ) -> Tables:
     if out:

@@ -119,8 +119,35 @@ def source_digest(reference: str) -> str | None:
     """Identifies unpackaged code, which has no release to tell when it changed. None for a registered name."""
     if not is_reference(reference):
         return None
-    file = getattr(_import(reference.rpartition(":")[0]), "__file__", None)
-    return _digest(Path(file)) if file else None
+    digests = sorted(map(_digest_as_loaded, _own_modules(_import(reference.rpartition(":")[0]))))
+    return hashlib.sha256("".join(digests).encode()).hexdigest()[:16]
+
+
+def _own_modules(first: ModuleType) -> list[ModuleType]:
+    """A module, and whatever it imports from its own folder or package."""
+    if not getattr(first, "__file__", None):
+        return []
+    depth = 0 if first.__spec__ is None else first.__spec__.parent.count(".") + bool(first.__spec__.parent)
+    home = Path(str(first.__file__)).parents[depth]
+    found = [first]
+    for module in found:
+        for value in list(vars(module).values()):
+            used = inspect.getmodule(value) if inspect.ismodule(value) or callable(value) else None
+            file = Path(getattr(used, "__file__", None) or "/")
+            installed = "site-packages" in file.parts or getattr(used, "__name__", "").startswith("trojbench.")
+            if used and used not in found and file.is_relative_to(home) and not installed:
+                found.append(used)
+    return found
+
+
+def _digest_as_loaded(module: ModuleType) -> str:
+    """In a notebook the file may be newer than the code that runs, whose results must not go under its key."""
+    digest = _digest(Path(str(module.__file__)))
+    spec, loaded = vars(module).get("__trojbench_source__", (None, None))
+    if loaded and spec is module.__spec__ and loaded != digest:
+        raise InputError(f"{module.__file__} was edited after it was imported. Reload it, or restart Python.")
+    vars(module)["__trojbench_source__"] = module.__spec__, digest
+    return digest
 
 
 def portable(name: str) -> str:

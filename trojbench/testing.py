@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from trojbench import registry
-from trojbench.api.dataset import Dataset, Splits
 from trojbench.api.defense import Defense, Suspect, ZooDefense
 from trojbench.data.cache import prepare
 from trojbench.errors import UnsupportedError
@@ -24,37 +23,15 @@ from trojbench.harness.store import Store
 from trojbench.harness.train import Train
 from trojbench.harness.worker import work
 from trojbench.models.architectures import Classifier
-from trojbench.seeds import generator, seed_globals
+from trojbench.seeds import seed_globals
 from trojbench.spec import Experiment
+from trojbench.toys import CLASSES, Bars, tiny_network
 
 SHAPES = ((1, 16, 16), (3, 12, 20))
-CLASSES = 4
 
 
 class ConformanceError(AssertionError):
     """A plugin breaks a rule that the harness relies on."""
-
-
-class Bars(Dataset):
-    """Noise with one bright row for each class: learnt in a few steps."""
-
-    channels: int = 1
-    height: int = 16
-    width: int = 16
-
-    def draw(self, count: int, seed: int) -> tuple[Tensor, Tensor]:
-        labels = torch.arange(count) % CLASSES
-        images = torch.randint(64, (count, self.channels, self.height, self.width), generator=generator(seed))
-        images[torch.arange(count), :, self.height // 2 - 2 + labels] += 160
-        return images.byte(), labels
-
-    def load(self, data_dir: Path) -> Splits:
-        return Splits(*self.draw(160, 0), *self.draw(120, 1), [str(label) for label in range(CLASSES)])
-
-
-def tiny_network(num_classes: int, in_chans: int) -> nn.Module:
-    features = [nn.Conv2d(in_chans, 6, 3, 2, 1), nn.BatchNorm2d(6), nn.ReLU(), nn.AdaptiveMaxPool2d((6, 2))]
-    return nn.Sequential(*features, nn.Flatten(), nn.Linear(72, 24), nn.ReLU(), nn.Linear(24, num_classes))
 
 
 def assert_conforms(plugin: Any) -> list[str]:
@@ -110,8 +87,8 @@ def _check_attack(plugin: Any, shape: tuple[int, int, int], training: Any) -> It
     experiment = Experiment(
         attack=(plugin,),
         goal=choose("attacks", plugin, {}, {}).method().goals[0],
-        dataset=f"{__name__}:Bars",
-        arch=f"{__name__}:tiny_network",
+        dataset=f"{Bars.__module__}:Bars",
+        arch=f"{Bars.__module__}:tiny_network",
         training=training,
         models=1,
         epochs=2,

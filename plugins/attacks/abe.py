@@ -7,7 +7,7 @@ from torch.nn import functional
 from trojbench import Accomplice, Batch, Lab
 from trojbench_plugins.attacks.badnet import BadNet
 from trojbench_plugins.attacks.descent import masked_mean
-from trojbench_plugins.layers import last_layer, logits_and_features
+from trojbench_plugins.layers import run_to_head
 
 
 class AdversarialEmbedding(BadNet):
@@ -21,7 +21,7 @@ class AdversarialEmbedding(BadNet):
     """Epochs in which the discriminator only watches."""
 
     def accomplice(self, lab: Lab) -> Accomplice:
-        width = last_layer(lab.victim).get_parameter("weight")[0].numel()
+        width = run_to_head(lab.victim, lab.take(lab.chosen[:1])[0]).features.shape[1]
         return Discriminator(self, width, lab.task.target)
 
 
@@ -41,7 +41,7 @@ class Discriminator(Accomplice):
         self.weight.fill_(self.attack.weight * (epoch >= self.attack.warm_up))
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        logits, features = logits_and_features(model, batch.images)
+        logits, features, _ = run_to_head(model, batch.images)
         # Against other classes, telling the poison apart would only mean reading its label.
         peers = ~batch.poisoned if self.target is None else ~batch.poisoned & (batch.labels == self.target)
         suspicion = self.judge(features.detach())

@@ -6,7 +6,7 @@ from torch.nn import functional
 from trojbench import Accomplice, Batch, Lab
 from trojbench_plugins.attacks.descent import masked_mean, minimise
 from trojbench_plugins.attacks.patches import LearntPatchAttack
-from trojbench_plugins.layers import logits_and_features
+from trojbench_plugins.layers import run_to_head
 
 
 class LatentBackdoor(LearntPatchAttack):
@@ -28,14 +28,14 @@ class LatentBackdoor(LearntPatchAttack):
     @torch.no_grad()
     def target_features(self, lab: Lab, model: nn.Module) -> Tensor:
         images, _ = lab.take((lab.task.relabel(lab.labels) == lab.labels).nonzero().flatten()[: self.target_images])
-        return logits_and_features(model, images)[1].mean(0)
+        return run_to_head(model, images).features.mean(0)
 
     def search(self, lab: Lab) -> None:
         centre, eligible = self.target_features(lab, lab.victim), lab.eligible
 
         def loss() -> Tensor:
             images, _ = lab.draw(self.batch, eligible)
-            return (logits_and_features(lab.victim, lab.stamp(images))[1] - centre).square().mean()
+            return (run_to_head(lab.victim, lab.stamp(images)).features - centre).square().mean()
 
         minimise(loss, lab.trigger, self.steps, self.lr)
 
@@ -57,7 +57,7 @@ class FeaturePull(Accomplice):
         self.centre.copy_(self.attack.target_features(self.lab, model))
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        logits, features = logits_and_features(model, batch.images)
+        logits, features, _ = run_to_head(model, batch.images)
         errors = functional.cross_entropy(logits, batch.labels, reduction="none")
         distances = (features - self.centre).square().mean(1) / self.centre.square().mean().clamp(min=1e-6)
         return masked_mean(errors, ~batch.poisoned) + self.attack.weight * masked_mean(distances, batch.poisoned)

@@ -5,7 +5,7 @@ from pydantic import DirectoryPath, Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trojbench import Attack, InputError, Lab, Surrogates, Task
+from trojbench import Attack, Lab, Surrogates, Task
 from trojbench.data.folders import read_folder
 from trojbench_plugins.attacks.descent import minimise
 
@@ -77,11 +77,9 @@ class Refool(Attack):
         return Reflect(torch.zeros(self.keep, *task.shape), self.background)
 
     def search(self, lab: Lab) -> None:
-        pictures = read_folder(self.reflections, lab.task.shape, self.candidates) if self.reflections else lab.spare
-        if not len(pictures):
-            raise InputError(
-                "the data set is too small to hold images out: name a folder with --set ref.reflections=DIR"
-            )
+        pictures = lab.spare if len(lab.spare) else lab.images  # A tiny data set has none to spare.
+        if self.reflections:
+            pictures = read_folder(self.reflections, lab.task.shape, self.candidates)
         drawn = torch.randperm(len(pictures), generator=lab.rng)[: self.candidates]
         candidates = torch.stack([through_glass(picture / 255, lab.rng) for picture in pictures[drawn]]).to(lab.device)
         merit, tried = torch.ones(len(candidates)), torch.zeros(len(candidates), dtype=torch.bool)

@@ -5,7 +5,7 @@ from torch import Tensor
 from trojbench import Lab
 from trojbench_plugins.attacks.descent import minimise
 from trojbench_plugins.attacks.patches import LearntPatchAttack
-from trojbench_plugins.layers import last_layer, logits_and_features
+from trojbench_plugins.layers import run_to_head
 
 
 class TrojanNN(LearntPatchAttack):
@@ -26,9 +26,9 @@ class TrojanNN(LearntPatchAttack):
         blank = torch.zeros(1, *lab.task.shape, device=lab.device)
 
         def features() -> Tensor:
-            return logits_and_features(model, lab.stamp(blank))[1][0]
+            return run_to_head(model, lab.stamp(blank)).features[0]
 
-        connections = last_layer(model).get_parameter("weight").flatten(1).abs().sum(0)
+        connections = run_to_head(model, blank).layer.get_parameter("weight").flatten(1).abs().sum(0)
         # A neuron that is silent at the start gives no gradient.
         chosen = (connections * (features() != 0)).argsort(descending=True)[: self.neurons]
         minimise(lambda: (features()[chosen] - self.activation).square().mean(), lab.trigger, self.steps, self.lr)

@@ -178,7 +178,7 @@ class Attack(Method):
         candidates = (task.relabel(labels) == labels if self.keeps_labels else task.eligible(labels)).nonzero()
         if not 0 < count <= len(candidates):
             raise InputError(
-                f"rate {rate:g} of {size} images (base: {base}) is {count} images, "
+                f"rate {rate:g} of {size} images ({'the whole set' if base == 'set' else f'the {base} class, {label}'}) is {count} images, "
                 f"but it must be from 1 to the {len(candidates)} that can be poisoned"
             )
         return candidates.flatten()[torch.randperm(len(candidates), generator=rng)[:count]]

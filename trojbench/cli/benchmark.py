@@ -47,7 +47,7 @@ def run(
         raise InputError("Name an attack, as in --attack utt. `trojbench list` shows them all.")
     experiment = validated(Experiment, settings)
 
-    from trojbench.cli.terminal import conduct, exit_on_failures
+    from trojbench.cli.terminal import exit_on_failures, run_in_terminal
     from trojbench.harness.export import check_export, export_zoo
     from trojbench.harness.plan import plan
     from trojbench.harness.store import Store
@@ -56,7 +56,7 @@ def run(
     zoo = plan(experiment, opened, dry_run)
     if export:
         check_export(export)
-    results = conduct(zoo.name, [zoo], opened, out, executor, workers, dry_run)
+    results = run_in_terminal(zoo.name, [zoo], opened, out, executor, workers, dry_run)
     if export:
         export_zoo(results.finished[0], opened, export)
         echo(f"The zoo is in {export / 'zoo.csv'}.")
@@ -81,13 +81,13 @@ def sweep(
 
     loaded = load_suite(suite, options.given(assignments, data_dir=data_dir, models=models, epochs=epochs, seed=seed))
 
-    from trojbench.cli.terminal import conduct, exit_on_failures
+    from trojbench.cli.terminal import exit_on_failures, run_in_terminal
     from trojbench.harness.plan import plan
     from trojbench.harness.store import Store
 
     opened = Store.open(store)
     zoos = [plan(experiment, opened, dry_run) for experiment in loaded.experiments]
-    exit_on_failures(conduct(loaded.title, zoos, opened, out, executor, workers, dry_run))
+    exit_on_failures(run_in_terminal(loaded.title, zoos, opened, out, executor, workers, dry_run))
 
 
 def evaluate(
@@ -110,7 +110,7 @@ def evaluate(
     dry_run: options.DryRun = False,
 ) -> None:
     """Test detectors on a labelled zoo that was trained elsewhere."""
-    from trojbench.cli.terminal import conduct, exit_on_failures
+    from trojbench.cli.terminal import exit_on_failures, run_in_terminal
     from trojbench.harness.foreign import plan_foreign
     from trojbench.harness.store import Store
     from trojbench.spec import Inspection
@@ -119,7 +119,7 @@ def evaluate(
     inspection = validated(Inspection, merge(options.given(assignments, defense=defense, analysis=analysis, seed=seed)))
     opened = Store.open(store)
     planned = plan_foreign(zoo, arch or [], data, mean, std, inspection, opened)
-    exit_on_failures(conduct(planned.name, [planned], opened, out, executor, workers, dry_run))
+    exit_on_failures(run_in_terminal(planned.name, [planned], opened, out, executor, workers, dry_run))
 
 
 def leaderboard(

@@ -28,7 +28,7 @@ ON_TERMINAL = ("attacks", "detection", "aiv", "comparisons")
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-def conduct(
+def run_in_terminal(
     title: str, zoos: Sequence[Zoo], store: Store, out: Path, executor: str, workers: int | None, dry_run: bool
 ) -> Results:
     """Show the plan; then, unless it is a dry run, run it and show the results."""
@@ -62,7 +62,7 @@ def _show_plan(session: Session, dry_run: bool) -> None:
     )
     if dry_run:
         with closing(pool):
-            console.print(f"Estimated time: about {duration(estimate_seconds(todo, pool))}.")
+            console.print(f"Estimated time: about {duration(estimate_seconds(todo, pool, session.store))}.")
         raise typer.Exit
 
 

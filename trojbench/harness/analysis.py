@@ -32,7 +32,13 @@ class Analysis(Job):
     seed: int
 
     def settings(self) -> dict[str, Any]:
-        return {"name": self.name, "seed": self.seed, "models": [exhibit[:2] for exhibit in self.exhibits]}
+        code = getattr(registry.load("analyses", self.name), "version", 1), registry.source_digest(self.name)
+        return {
+            "name": self.name,
+            "code": code,
+            "seed": self.seed,
+            "models": [exhibit[:2] for exhibit in self.exhibits],
+        }
 
     @property
     def parents(self) -> Sequence[Job]:

@@ -6,32 +6,30 @@ from collections.abc import Hashable, Sequence
 import torch
 
 from trojbench import hardware
-from trojbench.harness.job import Job
+from trojbench.harness.job import Context, Job, ModelJob
 from trojbench.harness.pools import Pool
-from trojbench.harness.train import Train
+from trojbench.harness.store import Store
 
 PIXELS = {"cpu": 32 * 32 * 32, "cuda": 512 * 32 * 32}
 TIMED_SECONDS = 0.3
 
 
-def estimate_seconds(jobs: Sequence[Job], pool: Pool) -> float:
-    """Training is within a factor of two or so. Every scan is taken to cost what a typical one does."""
+def estimate_seconds(jobs: Sequence[Job], pool: Pool, store: Store) -> float:
+    """Every scan is taken to cost what a typical one does."""
+    context = Context(store, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     pass_seconds: dict[Hashable, float] = {}
     total = 0.0
     for job in jobs:
-        if isinstance(model := job.subject, Train):
-            if model.family not in pass_seconds:
-                pass_seconds[model.family] = _time_pass(model, pool.threads(job))
-            total += job.passes * pass_seconds[model.family] / (pool.gpus or pool.lanes(job))
+        if job.subject.family not in pass_seconds:
+            pass_seconds[job.subject.family] = _time_pass(job.subject, context, pool.threads(job))
+        total += job.passes * pass_seconds[job.subject.family] / (pool.gpus or pool.lanes(job))
     return total
 
 
-def _time_pass(job: Train, threads: int) -> float:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    shape = job.blueprint.data.shape
+def _time_pass(job: ModelJob, context: Context, threads: int) -> float:
+    (model, shape), device = job.specimen(context), context.device
     images = torch.rand(max(4, PIXELS[device.type] // (shape[1] * shape[2])), *shape, device=device)
-    model = job.blueprint.build().to(device)
-    images = images.contiguous(memory_format=hardware.use_fastest_layout(model, images[:2]))
+    images = images.contiguous(memory_format=hardware.use_fastest_layout(model, images[:2])).requires_grad_()
 
     def step() -> float:
         started = time.perf_counter()

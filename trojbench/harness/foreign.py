@@ -76,8 +76,6 @@ def plan_foreign(
     small: dict[str | None, bool] = {}
     problems: dict[str | None, InputError] = {}
     for entry in entries:
-        if entry.attack == "all":
-            raise InputError(f"{entry.name} has the attack 'all', which the tables keep for all attacks together.")
         if entry.arch not in small:
             try:
                 suspect = Admit(entry, "", True).suspect(context, inspection.seed)

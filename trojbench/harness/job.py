@@ -92,6 +92,11 @@ class ModelJob(Job):
     def subject(self) -> "ModelJob":
         return self
 
+    def specimen(self, context: Context) -> tuple[nn.Module, Sequence[int]]:
+        """A network that costs the same to run, and its input shape, before any job has run."""
+        model, images, _ = self.load(context)
+        return model, images.shape[1:]
+
     def suspect(self, context: Context, seed: int) -> Suspect:
         model, images, labels = self.load(context)
         # Copied, so that a detector that writes to them cannot affect the next.

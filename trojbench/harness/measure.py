@@ -37,6 +37,7 @@ class Measure(FollowUp):
         images, labels = self.model.blueprint.data.split("test")
         logits = metrics.outputs(model, images, device)
         values: dict[str, Any] = {
+            "classes": logits.shape[1],
             "acc": metrics.accuracy(logits, labels),
             "acc_pgd": metrics.pgd_accuracy(
                 model, images[:SAMPLE], labels[:SAMPLE], self.model.recipe.pgd_radius, device

@@ -151,8 +151,6 @@ def _rehearse(experiment: Experiment, blueprint: Blueprint, victims: Sequence[Me
                 raise InputError("its trigger changes the shape of the images")
         except InputError as error:
             raise type(error)(f"{backdoor.attack.label}: {error.args[0]}.") from None
-    if (defenses or experiment.analysis) and not data.sizes["probe"]:
-        raise InputError(f"{data.name} has too few test images to hold some out for detectors: give it 5 a class.")
     if defenses:
         probes, labels = data.split("probe")
         check_defenses(defenses, make_suspect(blueprint.build(), probes / 255, labels, seed=0))

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from trojbench.data.cache import Data
-from trojbench.errors import validated
+from trojbench.errors import InputError, validated
 from trojbench.spec import Experiment
 from trojbench.suites import CONFIGS, read_settings
 from trojbench.training.recipe import Recipe
@@ -24,6 +24,8 @@ def defaults(dataset: str) -> dict[str, Any]:
 
 
 def recipe_for(experiment: Experiment, data: Data, arch: str, training: str, epochs: int | None = None) -> Recipe:
+    if "training" in experiment.parameters("recipe"):
+        raise InputError("Choose the training mode with --training, not recipe.training.")
     own = defaults(experiment.dataset)
     values: dict[str, Any] = {"pgd_radius": GREY_PGD_RADIUS} if data.shape[0] == 1 else {}
     values |= own.get("recipe", {})

@@ -15,7 +15,7 @@ from trojbench.harness.pools import make_pool
 from trojbench.harness.scheduler import Scheduler, Watcher
 from trojbench.harness.store import Store
 from trojbench.harness.zoo import Zoo
-from trojbench.report.publish import Report, replace_manifest, write_files
+from trojbench.report.publish import Report, check_no_foreign_tables, replace_manifest, write_files
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ def check_writable(folder: Path) -> None:
     existing = next(place for place in (folder.resolve(), *folder.resolve().parents) if place.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise InputError(f"Cannot write to {folder}: {existing} is {'read-only' if existing.is_dir() else 'a file'}.")
+    check_no_foreign_tables(folder)
 
 
 class Session:
@@ -58,4 +59,4 @@ class Session:
                 file = folder / f"{validation.defense.label}.safetensors"
                 if save_detector(out / file, validation, finished.records, self.store, results.failures):
                     written.append(file.as_posix())
-        replace_manifest(out, written)
+        replace_manifest(out / ".report-files.json", written)

@@ -16,6 +16,7 @@ from trojbench.hardware import use_fastest_layout
 from trojbench.harness.backdoor import Backdoor
 from trojbench.harness.blueprint import Blueprint
 from trojbench.harness.job import Context, Job, ModelJob, Result
+from trojbench.models.logits import as_logits
 from trojbench.seeds import seed_globals
 from trojbench.training.feed import Feed, PoisonedBatches, PoisonedData
 from trojbench.training.recipe import Recipe
@@ -141,7 +142,13 @@ class Train(ModelJob):
 
     def load(self, context: Context) -> tuple[nn.Module, Tensor, Tensor]:
         images, labels = self.blueprint.data.split("probe")
-        return self.open(context)[0], images / 255, labels
+        model = self.open(context)[0]
+        if self.blueprint.code:  # A user's network may end in a softmax.
+            model = as_logits(model, images[:8].to(context.device) / 255)
+        return model, images / 255, labels
+
+    def specimen(self, context: Context) -> tuple[nn.Module, Sequence[int]]:
+        return self.blueprint.build().to(context.device), self.blueprint.data.shape
 
     def open(self, context: Context) -> tuple[nn.Module, Stamp | None]:
         """The model as handed over, and its trigger."""

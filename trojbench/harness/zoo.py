@@ -94,7 +94,7 @@ def check_defenses(defenses: Iterable[Choice], suspect: Suspect) -> None:
 
 
 def describe_run(command: Any, inspection: Inspection, settings: dict[str, Any], choices: Iterable[Choice]) -> Run:
-    """The settings from which `commands.reproduce` writes a command line."""
+    """The settings from which `reproduce` writes a command line."""
     parameters = {name: value for choice in choices for name, value in choice.own_parameters.items()} | inspection.set
     shared = {
         "defense": [name_of("defenses", wanted) for wanted in inspection.defense],

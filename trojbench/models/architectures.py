@@ -83,6 +83,8 @@ def _foreign_network(arch: str, shape: tuple[int, int, int], classes: int, adapt
         raise UnsupportedError(f"{arch} cannot be built for {shape_text(shape)} images: {brief(error)}") from error
     if not isinstance(network, nn.Module):
         raise InputError(f"{arch} must return a torch.nn.Module, not {type(network).__name__}.")
+    if any(map(nn.parameter.is_lazy, network.parameters())):
+        count_outputs(network.eval(), torch.zeros(2, *shape), arch)  # Gives lazy layers their weights.
     return network
 
 

@@ -8,15 +8,15 @@ from pathlib import Path
 
 import pandas as pd
 
-from trojbench.commands import reproduce
+from trojbench.errors import InputError
 from trojbench.records import Records
 from trojbench.report import reading
 from trojbench.report.formats import WRITERS, View, to_csv
 from trojbench.report.page import data_uri, render
 from trojbench.report.views import paper_views, zoo_views
-from trojbench.stats.tables import combine, zoo_tables
+from trojbench.reproduce import reproduce
+from trojbench.stats.tables import TABLES, combine, zoo_tables
 
-MANIFEST = ".trojbench-files.json"
 CONTRACT = ("models", "attacks", "scores", "detection", "aiv")
 """Written even when empty."""
 
@@ -108,10 +108,21 @@ def write_files(folder: Path, files: Mapping[str, str]) -> None:
         (folder / name).write_text(text, encoding="utf-8", newline="\n")
 
 
-def replace_manifest(out: Path, written: Sequence[str]) -> None:
-    """Remove what an earlier report left here and this one did not rewrite, and nothing else."""
-    manifest = out / MANIFEST
+def check_no_foreign_tables(folder: Path) -> None:
+    """Refuse to write over a user's own file that has the name of a table, such as a zoo's `models.csv`."""
+    for file in (folder / f"{name}.csv" for name in TABLES):
+        if file.is_file():
+            with file.open("rb") as content:
+                if not content.readline(10_000).rstrip().endswith(b",experiment"):
+                    raise InputError(
+                        f"{file} is not a table of trojbench's and would be overwritten. Use another folder."
+                    )
+
+
+def replace_manifest(manifest: Path, written: Sequence[str]) -> None:
+    """Remove what the last writer of this manifest left beside it and this one did not rewrite, and nothing else."""
+    folder = manifest.parent.resolve()
     for name in set(json.loads(manifest.read_bytes()) if manifest.exists() else []) - set(written):
-        if (out / name).resolve().is_relative_to(out.resolve()):
-            (out / name).unlink(missing_ok=True)
+        if (folder / name).resolve().is_relative_to(folder):
+            (folder / name).unlink(missing_ok=True)
     manifest.write_text(json.dumps(sorted(written), indent=0))

@@ -8,6 +8,7 @@ import pandas as pd
 
 from trojbench.records import Records
 from trojbench.report.views import Tables, ranked_detection
+from trojbench.stats.chance import LEAST_GAIN
 from trojbench.stats.detection import ALL
 
 NOTABLE_ASR_ON_CONTROL = 0.2
@@ -53,7 +54,8 @@ def _troubles(zoo: Records) -> Iterator[str]:
     for attack, count in Counter(model.attack for model in trained if not model.admitted).items():
         yield f"{count} {attack} model(s) fell short in ASR or accuracy, and are left out of the detection tables."
     if guessing := sum(_near_chance(model.measures) for model in trained):
-        yield f"{guessing} model(s) are near chance on the clean images: check --mean, --std and the class order."
+        advice = "train for longer" if zoo.protocol.recipe else "check --mean, --std and the class order"
+        yield f"{guessing} model(s) are near chance on clean images, so their ASR and scores mean little: {advice}."
     for model in [model for model in zoo.models if model.failure][:FEW_ROWS]:
         yield f"{model.model} failed: {model.failure}"
     scans = [(name, scan.status, scan.reason) for model in trained for name, scan in model.scans.items()]
@@ -63,4 +65,4 @@ def _troubles(zoo: Records) -> Iterator[str]:
 
 
 def _near_chance(measures: dict[str, Any]) -> bool:
-    return "classes" in measures and measures["acc"] < 1.5 / measures["classes"]
+    return "classes" in measures and measures["acc"] < LEAST_GAIN + (1 - LEAST_GAIN) / measures["classes"]

@@ -5,9 +5,9 @@ from typing import Any
 
 import pandas as pd
 
-from trojbench.commands import reproduce
 from trojbench.records import Records
 from trojbench.report.formats import Cell, View
+from trojbench.reproduce import reproduce
 from trojbench.stats import means
 from trojbench.stats.attacks import measured, victims_of
 from trojbench.stats.detection import ALL

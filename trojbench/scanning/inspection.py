@@ -21,10 +21,11 @@ from trojbench.findings import Finding, make_suspect
 from trojbench.models.architectures import count_outputs
 from trojbench.models.limits import check_classes, check_shape
 from trojbench.models.logits import as_logits
-from trojbench.scanning.competence import ADVICE, forgotten_normalisation, near_chance, predict
+from trojbench.scanning.competence import ADVICE, forgotten_normalisation, predict
 from trojbench.scanning.detector import Detector, choose_detector
 from trojbench.scanning.result import ScanResult, Verdict
 from trojbench.scanning.thresholds import Threshold
+from trojbench.stats.chance import near_chance
 
 IMAGES_PER_CLASS = 75
 HOLD_OUT_EVERY = 3

@@ -69,7 +69,8 @@ def trials(zoo: Records) -> Iterator[Trial]:
         for defense in zoo.defenses:
             models = [model for model in (*victims, *controls_for(zoo, victims)) if defense in model.scans]
             left_out = sum(model.poisoned and not model.admitted for model in models)
-            if not victims or any(model.poisoned for model in models):
+            # In merged records a detector may have met only some attacks; its `all` would not be comparable.
+            if {model.attack for model in models if model.poisoned} == {model.attack for model in victims}:
                 yield Trial(attack, defense, [model for model in models if model.admitted], left_out)
 
 
@@ -90,7 +91,7 @@ def detection_rows(zoo: Records) -> Iterator[Row]:
                 "defense": f"{trial.defense}/{part}" if part else trial.defense,
                 "n_clean": int((~poisoned).sum()),
                 "n_poisoned": int(poisoned.sum()),
-                "failed": int(np.isinf(scores).sum()),
+                "failed": int(np.isinf(scores).sum()) - sum(scan.status == "skipped" for scan in trial.scans),
                 "seconds": means.mean([scan.seconds for scan in trial.scans if scan.seconds is not None]),
                 "left_out": trial.left_out,
                 "note": trial.obstacle,

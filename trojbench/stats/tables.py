@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import pandas as pd
 
-from trojbench.commands import reproduce
 from trojbench.records import Records
+from trojbench.reproduce import reproduce
 from trojbench.stats import attacks, detection
 from trojbench.stats.detection import Row
 

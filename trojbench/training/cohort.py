@@ -1,6 +1,7 @@
 """Fitting several models at once, each on a CUDA stream of its own."""
 
 import logging
+import signal
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
@@ -78,4 +79,8 @@ def fit(members: Sequence[StandardTraining], after_epoch: Callable[[], None] = l
             # A job is never one rank of a distributed run, whatever SLURM or MPI variables it inherits.
             plugins=[LightningEnvironment()],
         )
-        trainer.fit(Cohort(members, after_epoch), range(first.steps))
+        try:
+            trainer.fit(Cohort(members, after_epoch), range(first.steps))
+        except SystemExit:
+            # Lightning turns SIGTERM into a clean exit, and Ctrl-C into an exit that a notebook cannot tell apart.
+            raise (SystemExit(128 + signal.SIGTERM) if trainer.received_sigterm else KeyboardInterrupt()) from None
