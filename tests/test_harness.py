@@ -64,9 +64,9 @@ def test_no_fit_sees_the_group_that_it_scores(zoo):
     records = {key: zoo.store.record(key) for key in zoo.store}
     fits = [record for key, record in records.items() if key.startswith("fit/")]
     assert fits
-    for fit in fits:
-        seeds = [records[records[scan]["parents"][0]]["settings"]["seed"] for scan in fit["parents"]]
-        taught = len(fit["settings"]["labels"])
+    for fold in fits:
+        seeds = [records[records[scan]["parents"][0]]["settings"]["seed"] for scan in fold["parents"]]
+        taught = len(fold["settings"]["labels"])
         assert not set(seeds[:taught]) & set(seeds[taught:])
 
 

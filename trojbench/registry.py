@@ -127,7 +127,7 @@ def _own_modules(first: ModuleType) -> list[ModuleType]:
     """A module, and whatever it imports from its own folder or package."""
     if not getattr(first, "__file__", None):
         return []
-    depth = 0 if first.__spec__ is None else first.__spec__.parent.count(".") + bool(first.__spec__.parent)
+    depth = len(first.__package__.split(".")) if first.__package__ else 0
     home = Path(str(first.__file__)).parents[depth]
     found = [first]
     for module in found:

@@ -177,8 +177,9 @@ class Attack(Method):
         count = round(rate * size)
         candidates = (task.relabel(labels) == labels if self.keeps_labels else task.eligible(labels)).nonzero()
         if not 0 < count <= len(candidates):
+            whence = "the whole set" if base == "set" else f"the {base} class, {label}"
             raise InputError(
-                f"rate {rate:g} of {size} images ({'the whole set' if base == 'set' else f'the {base} class, {label}'}) is {count} images, "
+                f"rate {rate:g} of {size} images ({whence}) is {count} images, "
                 f"but it must be from 1 to the {len(candidates)} that can be poisoned"
             )
         return candidates.flatten()[torch.randperm(len(candidates), generator=rng)[:count]]

@@ -57,7 +57,7 @@ def choose(kind: str, wanted: Any, defaults: Mapping[str, Any], parameters: Mapp
     own = {field: getattr(wanted, field) for field in wanted.model_fields_set} if isinstance(wanted, Method) else {}
     given = {**defaults, **own, **parameters}
     cls = wanted if isinstance(wanted, type) else type(wanted)
-    source: str | type[Method]
+    source: Any
     if isinstance(wanted, str) or _importable(cls):
         source = registry.portable(name)
         method, code = registry.create(kind, name, given), registry.source_digest(name)
@@ -65,7 +65,7 @@ def choose(kind: str, wanted: Any, defaults: Mapping[str, Any], parameters: Mapp
         source = registry.checked(kind, cls, name)
         method = validated(cls, given, prefix=f"{cls.__name__}.")
         # The locals around the class statement, which need not pickle.
-        method.__class__.__pydantic_parent_namespace__ = None
+        source.__pydantic_parent_namespace__ = None
         code = hashlib.sha256(cloudpickle.dumps(cls)).hexdigest()[:16]
     values = method.model_dump(mode="json")
     for field, value in method:

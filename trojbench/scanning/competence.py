@@ -1,6 +1,5 @@
 """Whether a model works on the clean images at all. If not, nothing that a detector says about it can be trusted."""
 
-
 import torch
 from torch import Tensor, nn
 
