@@ -4,7 +4,6 @@ import os
 import shlex
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -28,17 +27,22 @@ COMMANDS = (
     ("run, 400 one-epoch models", "run --attack badnet --defense weights --epochs 1 --models 200 --seed 2"),
 )
 VERDICTS = (0, 3, 4)
+MEASURE = """
+import resource, subprocess, sys, time
+started = time.perf_counter()
+code = subprocess.call(sys.argv[1:])
+print(code, time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+"""Run in a small process of its own, since a child's peak memory starts at its parent's."""
 
 
 def every_command(folder: Path) -> Iterator[Timing]:
     """The peak is that of the largest process."""
     environment = os.environ | {"TROJBENCH_STORE": str(folder / "commands")}
     for work, line in COMMANDS:
-        started = time.perf_counter()
-        command = [sys.executable, "-m", "trojbench", *shlex.split(line)]
-        process = subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode not in (VERDICTS if work == "scan" else (0,)):
-            raise subprocess.CalledProcessError(process.returncode, command)
-        yield Timing(work, time.perf_counter() - started, usage.ru_maxrss / 1024)
+        command = [sys.executable, "-c", MEASURE, sys.executable, "-m", "trojbench", *shlex.split(line)]
+        done = subprocess.run(command, cwd=folder, env=environment, stdout=subprocess.PIPE, check=True)
+        code, seconds, kilobytes = map(float, done.stdout.split()[-3:])
+        if code not in (VERDICTS if work == "scan" else (0,)):
+            raise subprocess.CalledProcessError(int(code), line)
+        yield Timing(work, seconds, kilobytes / 1024)

@@ -243,6 +243,7 @@ def test_a_users_network_as_people_write_it(bench, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("number", "stop"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)])
 def test_a_signal_during_training_is_no_success(bench, number, stop):
     member = bench.plan().members[0].model.prepare(bench.context)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts out ignoring it.
     member.accomplice.before_epoch = lambda *_: signal.raise_signal(number)
     with pytest.raises(stop) as raised:
         fit([member])

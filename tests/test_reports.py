@@ -39,7 +39,7 @@ def test_a_changed_record_is_noticed(recorded, tmp_path):
     (zoo,) = records.load(file)
     zoo.models[0].scans["Stripes"].score = -1
     file.write_text(records.dump([zoo]))
-    assert "suite/detection.csv" in Leaderboard(tmp_path / "boards").stale_files()
+    assert "suite/scores.csv" in Leaderboard(tmp_path / "boards").stale_files()
 
 
 def test_records_merge_within_a_protocol_only(recorded, tmp_path):

@@ -10,8 +10,8 @@ import pandas as pd
 from trojbench.errors import validated
 from trojbench.harness.foreign import plan_foreign
 from trojbench.harness.plan import plan
+from trojbench.harness.runner import Runner, check_writable
 from trojbench.harness.scheduler import Watcher
-from trojbench.harness.session import Session, check_writable
 from trojbench.harness.store import Store
 from trojbench.harness.zoo import Zoo
 from trojbench.models.normalisation import Channels
@@ -100,5 +100,5 @@ def _tabulate(
 ) -> Tables:
     if out:
         check_writable(Path(out))
-    session = Session(zoos, store, executor, workers, ProgressDisplay() if progress else Watcher())
-    return Tables(**session.run(title, Path(out) if out else None).report.tables)
+    runner = Runner(zoos, store, executor, workers, ProgressDisplay() if progress else Watcher())
+    return Tables(**runner.run(title, Path(out) if out else None).report.tables)

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from trojbench.harness.estimate import estimate_seconds
 from trojbench.harness.job import with_ancestors
-from trojbench.harness.session import Results, Session, check_writable
+from trojbench.harness.runner import Results, Runner, check_writable
 from trojbench.harness.store import Store
 from trojbench.harness.zoo import Zoo
 from trojbench.report.formats import View
@@ -33,9 +33,9 @@ def run_in_terminal(
 ) -> Results:
     """Show the plan; then, unless it is a dry run, run it and show the results."""
     check_writable(out)
-    session = Session(zoos, store, executor, workers, ProgressDisplay())
-    _show_plan(session, dry_run)
-    results = session.run(title, out)
+    runner = Runner(zoos, store, executor, workers, ProgressDisplay())
+    _show_plan(runner, dry_run)
+    results = runner.run(title, out)
     _show_report(results.report)
     console.print(f"\nThe tables are in {out}; open {out / 'report.html'} for the pictures.")
     return results
@@ -47,14 +47,14 @@ def exit_on_failures(results: Results) -> None:
         raise typer.Exit(JOBS_FAILED)
 
 
-def _show_plan(session: Session, dry_run: bool) -> None:
-    for zoo in session.zoos:
+def _show_plan(runner: Runner, dry_run: bool) -> None:
+    for zoo in runner.zoos:
         counts = Counter(member.record.attack for member in zoo.members)
         models = ", ".join(f"{count} {attack}" for attack, count in counts.items())
         defenses = ", ".join(defense.label for defense in zoo.defenses) or "none"
         console.print(f"{zoo.name}: {models}; defenses: {defenses}")
-    jobs = with_ancestors(job for zoo in session.zoos for job in zoo.jobs()).values()
-    todo, pool = session.scheduler.missing(jobs), session.scheduler.pool
+    jobs = with_ancestors(job for zoo in runner.zoos for job in zoo.jobs()).values()
+    todo, pool = runner.scheduler.missing(jobs), runner.scheduler.pool
     stages = ", ".join(f"{count} {stage}" for stage, count in Counter(job.stage for job in jobs).items())
     machine = f"{pool.gpus} GPU(s)" if pool.gpus else f"{pool.cores} core(s)"
     console.print(
@@ -62,7 +62,7 @@ def _show_plan(session: Session, dry_run: bool) -> None:
     )
     if dry_run:
         with closing(pool):
-            console.print(f"Estimated time: about {duration(estimate_seconds(todo, pool, session.store))}.")
+            console.print(f"Estimated time: about {duration(estimate_seconds(todo, pool, runner.store))}.")
         raise typer.Exit
 
 

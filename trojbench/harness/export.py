@@ -9,7 +9,7 @@ from trojbench.data.cache import Data
 from trojbench.errors import InputError
 from trojbench.harness.campaign import Finished
 from trojbench.harness.job import Context
-from trojbench.harness.session import check_writable
+from trojbench.harness.runner import check_writable
 from trojbench.harness.store import Store, serialise
 from trojbench.harness.train import Train
 from trojbench.models.architectures import Classifier

@@ -33,7 +33,7 @@ def check_writable(folder: Path) -> None:
     check_no_foreign_tables(folder)
 
 
-class Session:
+class Runner:
     def __init__(self, zoos: Sequence[Zoo], store: Store, executor: str, workers: int | None, watcher: Watcher) -> None:
         self.zoos, self.store = zoos, store
         self.scheduler = Scheduler(store, make_pool(executor, workers), watcher)
