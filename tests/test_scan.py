@@ -15,7 +15,7 @@ import trojbench
 from trojbench import Defense, Evidence, InputError, ZooDefense, registry
 from trojbench.cli.scan import calibrate, scan
 from trojbench.scanning.fitted import save_fitted
-from trojbench.scanning.thresholds import stored_threshold
+from trojbench.scanning.thresholds import Threshold, stored_threshold
 
 CLASSES, TARGET = 5, 3
 NAMES = ["ant", "bee", "cat", "<b>dog", "eel"]
@@ -289,3 +289,16 @@ def test_bad_images_from_python(change, message):
 def test_bad_options(folder, options, message):
     with pytest.raises(InputError, match=message):
         run_scan("bad.pt", *options)
+
+
+@pytest.mark.parametrize(
+    ("per_class", "classes", "backdoor", "verdict"),
+    [(9, 5, 12, "inconclusive"), (75, 4, 12, "inconclusive"), (75, 5, 12, "suspicious"), (9, 5, 40, "suspicious")],
+)
+def test_scant_images_need_a_clear_margin_over_the_shipped_threshold(
+    monkeypatch, per_class, classes, backdoor, verdict
+):
+    monkeypatch.setattr("trojbench.scanning.detector.stored_threshold", lambda *_: Threshold(threshold=10))
+    images, labels = clean_images(per_class)
+    result = trojbench.scan(network(backdoor), images[labels < classes], labels[labels < classes], defense=Corner())
+    assert (result.verdict, result.score) == (verdict, pytest.approx(backdoor))

@@ -26,6 +26,8 @@ class Leaderboard:
                 self.reports[place] = Report(suite_title(place.name) or (folder / place).resolve().name, zoos)
         if not self.reports:
             raise InputError(f"{folder} holds no records. Copy a run's records.jsonl into a folder under it.")
+        largest_first = sorted(self.reports.items(), key=lambda item: -len(item[1].tables["scores"]))
+        self.reports = dict(largest_first)
         sections = [section for report in self.reports.values() for section in report.sections]
         self.quoted = quoted_views(folder / QUOTED, sections) if (folder / QUOTED).exists() else []
 

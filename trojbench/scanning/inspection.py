@@ -31,6 +31,10 @@ IMAGES_PER_CLASS = 75
 HOLD_OUT_EVERY = 3
 EXAMPLES = 6
 DOUBTFUL_ACCURACY = 0.6
+AMPLE_IMAGES, AMPLE_CLASSES = 200, 10
+"""The least that a detector had when the shipped thresholds were measured."""
+SCANT_MARGIN = 1.6
+"""With less, clean models were seen to score up to 1.53 times the threshold."""
 
 
 def scan(
@@ -104,7 +108,8 @@ def inspect_model(
 
     progress(f"Scanning with {detector.name} ...")
     finding = detector.examine(suspect)
-    verdict, reason = _decide(finding, detector.threshold)
+    scant = len(suspect.labels) < AMPLE_IMAGES or result.classes_with_images < min(classes, AMPLE_CLASSES)
+    verdict, reason = _decide(finding, detector.threshold, doubtful=scant and detector.shipped_threshold)
     result = replace(
         result,
         verdict=verdict,
@@ -173,11 +178,16 @@ def _notes(accuracy: float, result: ScanResult) -> Iterator[str]:
         )
 
 
-def _decide(finding: Finding, threshold: Threshold | str) -> tuple[Verdict, str]:
+def _decide(finding: Finding, threshold: Threshold | str, doubtful: bool) -> tuple[Verdict, str]:
     if finding.score is None:
         return "inconclusive", f"The detector has no answer: {str(finding.inconclusive).rstrip('.')}."
     if isinstance(threshold, str):
         return "inconclusive", f"There is a score but no verdict: {threshold}. Give one with --threshold."
+    if doubtful and threshold.threshold < finding.score <= SCANT_MARGIN * threshold.threshold:
+        return "inconclusive", (
+            "The score is a little above the threshold, but with so few images or classes clean models get there too. "
+            f"Give at least {AMPLE_IMAGES * 3 // 2} images, of every class or of {AMPLE_CLASSES} or more."
+        )
     if finding.score > threshold.threshold:
         caveat = " The scan was cut short, and the threshold is meant for complete ones." if finding.unfinished else ""
         return "suspicious", f"The score is above the threshold.{caveat}"
