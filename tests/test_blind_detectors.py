@@ -19,12 +19,13 @@ from trojbench_plugins.defenses.abs import BrainStimulation, Candidate
 from trojbench_plugins.defenses.dftnd import DataFreeDetector
 from trojbench_plugins.defenses.di import DeepInspect
 from trojbench_plugins.defenses.families import Coarse, Faint, Masked, Sparse, Stripes, Tint, Warp
-from trojbench_plugins.defenses.inversion import Goals, Smallest, spread_sample
+from trojbench_plugins.defenses.inversion import Goals, Smallest
 from trojbench_plugins.defenses.mmbd import MaximumMargin
 from trojbench_plugins.defenses.multiprobe import PROBES, MultiProbe, leads, progress
 from trojbench_plugins.defenses.nc import NeuralCleanse
 from trojbench_plugins.defenses.network import Network
 from trojbench_plugins.defenses.ni import NeuronInspect
+from trojbench_plugins.defenses.sampling import spread_sample
 from trojbench_plugins.defenses.screening import all_margins
 from trojbench_plugins.defenses.sizes import size_evidence
 from trojbench_plugins.defenses.tabor import Tabor, roughness

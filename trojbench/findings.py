@@ -49,6 +49,11 @@ def examine(defense: Defense, suspect: Suspect) -> Finding:
     return _read(evidence, suspect.classes, time.perf_counter() - started)
 
 
+def finite_or_none(value: float) -> float | None:
+    """JSON has no NaN or infinity."""
+    return float(value) if math.isfinite(value) else None
+
+
 def _array(values: Tensor | None, name: str, shape: tuple[int, ...]) -> np.ndarray | None:
     if values is None:
         return None

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from trojbench import Evidence, Suspect
 from trojbench_plugins.defenses.families import Sparse, Trigger
-from trojbench_plugins.defenses.inversion import Goals, chunks, descend, spread_sample, triggered_logits
+from trojbench_plugins.defenses.inversion import Goals, chunks, descend, triggered_logits
 from trojbench_plugins.defenses.network import Network
 from trojbench_plugins.defenses.neurons import NeuronDefense, layers_in_order, overwritten, read_neurons
+from trojbench_plugins.defenses.sampling import spread_sample
 from trojbench_plugins.layers import watch_inputs
 
 STIMULUS = 8

@@ -6,9 +6,10 @@ from torch import Tensor
 
 from trojbench import Evidence, Suspect
 from trojbench_plugins.defenses.families import Masked, Trigger
-from trojbench_plugins.defenses.inversion import chunks, descend, spread_sample
+from trojbench_plugins.defenses.inversion import chunks, descend
 from trojbench_plugins.defenses.network import Network
 from trojbench_plugins.defenses.neurons import NeuronDefense, layers_in_order, read_neurons
+from trojbench_plugins.defenses.sampling import spread_sample
 
 MASKED = Masked()
 

@@ -89,15 +89,6 @@ def for_every_class(suspect: Suspect, goals: Goals, scores: Tensor) -> Tensor:
     return scores.quantile(0.5).repeat(suspect.classes).index_copy(0, goals.targets[: len(scores)], scores)
 
 
-def spread_sample(suspect: Suspect, count: int) -> Tensor:
-    """Indices of up to `count` random images, spread evenly over the classes."""
-    shuffled = torch.randperm(len(suspect.labels), generator=suspect.rng)
-    labels, by_class = suspect.labels.cpu()[shuffled].sort(stable=True)
-    turns = torch.empty_like(by_class)
-    turns[by_class] = torch.arange(len(labels)) - torch.searchsorted(labels, labels)
-    return shuffled[turns.argsort(stable=True)[:count]].to(suspect.device)
-
-
 def descend(
     suspect: Suspect,
     parameters: Sequence[Tensor],

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from trojbench import Evidence, Suspect
 from trojbench_plugins.defenses.families import Coarse, Faint, Family, Sparse, Stripes, Tint, Trigger, Warp
-from trojbench_plugins.defenses.inversion import Goals, chunks, descend, spread_sample, triggered_logits
+from trojbench_plugins.defenses.inversion import Goals, chunks, descend, triggered_logits
 from trojbench_plugins.defenses.nc import NeuralCleanse
 from trojbench_plugins.defenses.network import GradientDefense, Network
+from trojbench_plugins.defenses.sampling import spread_sample
 from trojbench_plugins.defenses.screening import screen
 
 PROBES: dict[str, tuple[Family, float]] = {

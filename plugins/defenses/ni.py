@@ -6,8 +6,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from trojbench import Evidence, Suspect
-from trojbench_plugins.defenses.inversion import Goals, chunks, for_every_class, spread_sample
+from trojbench_plugins.defenses.inversion import Goals, chunks, for_every_class
 from trojbench_plugins.defenses.network import GradientDefense, Network
+from trojbench_plugins.defenses.sampling import spread_sample
 
 FEATURES = ("sparseness", "smoothness", "persistence")
 TINY = 1e-12

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from trojbench import Defense, Scorer, Suspect, UnsupportedError
 from trojbench_plugins.defenses.perceptron import fit_perceptron
+from trojbench_plugins.defenses.sampling import spread_sample
 from trojbench_plugins.defenses.stimuli import (
     Recording,
     Stimuli,
     choose_neurons,
     greys,
-    one_class_at_a_time,
     react,
     record,
     textures,
@@ -43,7 +43,7 @@ class Probing(Defense):
         react(suspect.model, suspect.images[:2])
 
     def stimuli(self, suspect: Suspect) -> Stimuli:
-        bases = one_class_at_a_time(suspect, self.images)
+        bases = suspect.images[spread_sample(suspect, self.images)]
         paints = torch.cat([greys(bases[0], self.levels), textures(bases[0], self.textures, suspect.rng)])
         return Stimuli(bases, paints, self.grid)
 

@@ -6,8 +6,9 @@ from torch.nn import functional as F
 
 from trojbench import Suspect
 from trojbench_plugins.defenses.families import Family
-from trojbench_plugins.defenses.inversion import Goals, chunks, descend, spread_sample, triggered_logits
+from trojbench_plugins.defenses.inversion import Goals, chunks, descend, triggered_logits
 from trojbench_plugins.defenses.network import Network
+from trojbench_plugins.defenses.sampling import spread_sample
 
 BATCH = 4
 JUDGING_IMAGES = 24

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from trojbench import Suspect, UnsupportedError
+from trojbench import UnsupportedError
 from trojbench_plugins.layers import watch_inputs, weighted_layers
 
 BATCH_PIXELS = 2**17
@@ -115,14 +115,3 @@ def choose_neurons(pilot: Recording, limit: int) -> Tensor:
         ranked = members[spread[members].argsort(stable=True)]
         chosen.append(ranked[(2 * torch.arange(share) + 1) * len(members) // max(1, 2 * share)])
     return torch.cat(chosen).sort().values
-
-
-def one_class_at_a_time(suspect: Suspect, count: int) -> Tensor:
-    """`count` random images, with a second of any class only once every class has one."""
-    shuffled = torch.randperm(len(suspect.labels), generator=suspect.rng)
-    labels = suspect.labels.cpu()[shuffled]
-    turn = torch.empty_like(shuffled)
-    for label in labels.unique():
-        members = labels == label
-        turn[members] = torch.arange(int(members.sum()))
-    return suspect.images[shuffled[turn.argsort(stable=True)[:count]].to(suspect.device)]

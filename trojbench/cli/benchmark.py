@@ -39,10 +39,22 @@ def run(
     from trojbench.spec import Experiment
     from trojbench.suites import merge, read_settings
 
-    methods = options.given(assignments, attack=attack, defense=defense, pruning=pruning, analysis=analysis)
-    zoo_options = options.given(None, dataset=dataset, data_dir=data_dir, arch=arch, training=training, goal=goal)
-    scale = options.given(None, models=models, epochs=epochs, seed=seed)
-    settings = merge(read_settings(config) if config else {}, methods, zoo_options, scale)
+    given = options.given(
+        assignments,
+        attack=attack,
+        defense=defense,
+        pruning=pruning,
+        analysis=analysis,
+        dataset=dataset,
+        data_dir=data_dir,
+        arch=arch,
+        training=training,
+        goal=goal,
+        models=models,
+        epochs=epochs,
+        seed=seed,
+    )
+    settings = merge(read_settings(config) if config else {}, given)
     if settings.keys() <= Experiment.model_fields.keys() and not settings.get("attack"):
         raise InputError("Name an attack, as in --attack utt. `trojbench list` shows them all.")
     experiment = validated(Experiment, settings)

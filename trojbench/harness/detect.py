@@ -1,6 +1,5 @@
 """Scanning one model, and fitting a learnt detector to one fold."""
 
-import math
 import time
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from trojbench.api.defense import ZooDefense
 from trojbench.errors import InputError
-from trojbench.findings import examine
+from trojbench.findings import examine, finite_or_none
 from trojbench.harness.choice import Choice
 from trojbench.harness.job import Context, FollowUp, Job, ModelJob, Result
 from trojbench.harness.metrics import picture_pair
@@ -51,21 +50,17 @@ class Scan(FollowUp):
             image = suspect.images[int(np.argmax(meant))]
             with torch.no_grad():
                 tensors["picture"] = picture_pair(image, finding.trigger(image[None])[0])
-        indices = None if finding.indices is None else [_finite(index) for index in finding.indices]
+        indices = None if finding.indices is None else [finite_or_none(index) for index in finding.indices]
         values = {
             "inconclusive": finding.inconclusive,
             "score": finding.score,
             "target": finding.target,
             "indices": indices,
-            "parts": {name: _finite(part) for name, part in finding.parts.items()},
+            "parts": {name: finite_or_none(part) for name, part in finding.parts.items()},
             "groups": list(finding.features),
             "seconds": finding.seconds,
         }
         return Result(values, tensors)
-
-
-def _finite(value: float) -> float | None:
-    return float(value) if math.isfinite(value) else None
 
 
 def feature_groups(scans: Sequence[Job], store: Store) -> dict[str, np.ndarray]:
@@ -123,13 +118,16 @@ class Fit(Job):
         if isinstance(defense, ZooDefense):
             zoo = [job.subject.suspect(context, self.seed) for job in self.training]
             learnt = defense.learn(zoo, torch.tensor(self.poisoned))
-            scores = [_finite(defense.judge(learnt, job.subject.suspect(context, self.seed))) for job in self.held_out]
+            scores = [
+                finite_or_none(defense.judge(learnt, job.subject.suspect(context, self.seed))) for job in self.held_out
+            ]
         else:
             groups, cut = feature_groups(self.parents, context.store), len(self.training)
 
             def score(features: np.ndarray) -> list[float | None]:
                 return [
-                    _finite(value) for value in defense.fit(features[:cut], np.array(self.poisoned))(features[cut:])
+                    finite_or_none(value)
+                    for value in defense.fit(features[:cut], np.array(self.poisoned))(features[cut:])
                 ]
 
             scores = score(np.hstack(list(groups.values())))

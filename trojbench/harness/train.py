@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor, nn
 
-from trojbench.api.attack import Attack, Lab, Stamp
+from trojbench.api.attack import Lab, Stamp
 from trojbench.data.cache import Data
 from trojbench.errors import InputError
 from trojbench.hardware import use_fastest_layout
@@ -62,12 +62,8 @@ class Train(ModelJob):
         return (*([self.start] if self.start else []), *self.surrogates)
 
     @property
-    def attack(self) -> Attack | None:
-        return self.backdoor.attack.method() if self.backdoor else None
-
-    @property
     def trains(self) -> bool:
-        return self.attack is None or self.attack.victim != "untouched"
+        return self.backdoor is None or self.backdoor.attack.method().victim != "untouched"
 
     @property
     def passes(self) -> int:

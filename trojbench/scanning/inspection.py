@@ -17,7 +17,7 @@ from trojbench.api.defense import Defense
 from trojbench.data.arrays import rank_in_class
 from trojbench.data.samples import image_budget
 from trojbench.errors import InputError
-from trojbench.findings import Finding, make_suspect
+from trojbench.findings import Finding, finite_or_none, make_suspect
 from trojbench.models.architectures import count_outputs
 from trojbench.models.limits import check_classes, check_shape
 from trojbench.models.logits import as_logits
@@ -120,8 +120,8 @@ def inspect_model(
         candidate=finding.target,
         source=finding.source,
         unfinished=finding.unfinished,
-        class_scores=() if finding.class_scores is None else tuple(map(_finite, finding.class_scores)),
-        parts={name: _finite(part) for name, part in finding.parts.items()},
+        class_scores=() if finding.class_scores is None else tuple(map(finite_or_none, finding.class_scores)),
+        parts={name: finite_or_none(part) for name, part in finding.parts.items()},
     )
     meant = held_out & (labels != finding.target if finding.source is None else labels == finding.source)
     if finding.trigger and finding.target is not None and meant.any():
@@ -212,7 +212,3 @@ def _try_trigger(
 
 def _share(logits: Tensor, wanted: Any) -> float:
     return float(logits.argmax(1).eq(wanted).double().mean())
-
-
-def _finite(value: float) -> float | None:
-    return float(value) if math.isfinite(value) else None
