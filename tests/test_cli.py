@@ -159,6 +159,14 @@ def test_a_bad_config_is_explained(cli, text, message):
     assert code == 2 and message in error
 
 
+def test_a_sweep_refuses_a_setting_that_no_experiment_uses(cli):
+    Path("suite.yaml").write_text("tb.rate: 0.3\nexperiments: [{attack: badnet}, {attack: sig}]")
+    first, second = load_suite("suite.yaml", {"sig.amplitude": 0.2}).experiments
+    assert (first.set, second.set) == ({}, {"sig.amplitude": 0.2})
+    code, _, error = cli("sweep", "suite.yaml", "--set", "utt.norm=5")
+    assert code == 2 and "Cannot set utt.norm" in error
+
+
 def test_a_sweep_gives_the_papers_shape(cli):
     Path("suite.yaml").write_text(
         "attack: [badnet, tb]\nmodels: 2\ngrid: {training: [standard, pgd], attack.rate: [0.2, 0.5]}"

@@ -130,14 +130,17 @@ def load_suite(suite: str, overrides: Mapping[str, Any]) -> Suite:
     if not 0 < count <= MAX_EXPERIMENTS:
         raise InputError(f"{path} has {count} experiments; it may have from 1 to {MAX_EXPERIMENTS}.")
 
-    experiments = []
+    experiments, unused = [], set(merge(overrides)["set"])
     for entry, values in itertools.product(entries, itertools.product(*grid.values())):
         point = dict(zip(grid, values, strict=True))
         settings = merge(shared, _mapping(entry, f"Each of the `experiments` in {path}"), point, overrides)
         settings["set"] = _without_idle_methods(settings)
+        unused -= settings["set"].keys()
         varied = [f"{name}={value}" for name, value in point.items() if name not in NAMED_ANYWAY]
         settings["name"] = " ".join(map(str, filter(None, [settings.get("name"), *varied]))) or None
         experiment = validated(Experiment, settings)
         if experiment not in experiments:
             experiments.append(experiment)
+    if unused:
+        raise InputError(f"Cannot set {min(unused)}: no experiment of {path.stem} uses that method.")
     return Suite(path.stem, title, experiments)
