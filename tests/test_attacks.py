@@ -11,6 +11,7 @@ from torch import nn
 from trojbench import Batch, InputError, Task, UnsupportedError, registry
 from trojbench.api.attack import Stamp
 from trojbench.harness import metrics
+from trojbench.pixels import to_bytes
 from trojbench.report.page import png
 from trojbench.seeds import generator
 from trojbench.testing import assert_conforms
@@ -99,7 +100,7 @@ def test_a_triggered_image_keeps_to_its_budget_and_survives_png(seed, norm, name
     images = torch.randint(256, (1, 3, 8, 12), generator=generator(seed)) / 255
     (triggered,) = Stamp(attack.trigger(task(), generator(seed)), attack.radius(task()))(images)
     assert (triggered - images).norm() <= norm + 0.5 / 255 * 288**0.5
-    decoded = torch.tensor(np.array(Image.open(io.BytesIO(png(triggered))))).permute(2, 0, 1) / 255
+    decoded = torch.tensor(np.array(Image.open(io.BytesIO(png(to_bytes(triggered)))))).permute(2, 0, 1) / 255
     assert decoded.equal(triggered)
 
 

@@ -32,6 +32,18 @@ def test_graphs_match_the_plain_path(bench, monkeypatch, attack, training):
         assert (member.model(images).softmax(1) - plain.model(images).softmax(1)).abs().max() < TOLERANCE
 
 
+@pytest.mark.parametrize("training", ["standard", "pgd"])
+def test_a_reused_graph_matches_a_new_one(bench, monkeypatch, training):
+    context = Context(bench.store, torch.device("cuda:0"))
+    settings = {"arch": "lenet5", "models": 3, "epochs": 6, "training": training, "recipe.crop": 1, "recipe.lr": 0.001}
+    jobs = [member.model for member in bench.plan(**settings).members]
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    fresh = [job.run(context).tensors for job in jobs]
+    monkeypatch.setenv("TROJBENCH_CUDA_GRAPHS", "reuse")
+    for job, expected in zip(jobs, fresh, strict=True):
+        torch.testing.assert_close(job.run(context).tensors, expected, atol=1e-3, rtol=0)
+
+
 def test_every_method_runs_through_the_harness(bench):
     tables = bench.run("badnet,esb", registry.names("defenses"), arch="lenet5", models=5, admit_asr=0, pruning="fine")
     assert "failed" not in set(tables.scores.status) and len(tables.pruning) == 20

@@ -1,11 +1,14 @@
-"""Choices that depend on the processor: precision and CUDA graphs."""
+"""Choices that depend on the processor: precision, layout and CUDA graphs."""
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import nn
+
+from trojbench.small_maps import BatchAsWidth
 
 SMALL_MODEL_WEIGHTS = 150_000
 WARM_UP_STEPS = 3
@@ -22,6 +25,24 @@ def prefers_bf16(model: nn.Module, device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+@contextmanager
+def in_bf16(device: torch.device, enabled: bool, cache_casts: bool = False) -> Iterator[None]:
+    with (
+        torch.autocast(device.type, torch.bfloat16, enabled=enabled, cache_enabled=cache_casts),
+        BatchAsWidth() if enabled and device.type == "cpu" else nullcontext(),
+    ):
+        yield
+
+
+def mixed_precision(model: nn.Module, device: torch.device) -> AbstractContextManager[None]:
+    """The context in which to run the model, where speed counts for more than the last digits."""
+    return in_bf16(device, prefers_bf16(model, device))
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
 
 def graphs_enabled(device: torch.device) -> bool:

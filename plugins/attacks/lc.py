@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trojbench import Attack, Lab, Surrogates, Task, UnsupportedError
+from trojbench.hardware import mixed_precision
 from trojbench_plugins.attacks.additive import Additive
 
 CORNER = ((-1, -1, 1), (-1, 1, -1), (1, -1, 1))
@@ -54,7 +55,9 @@ class LabelConsistent(Attack):
         attacked = images
         for _ in range(self.pgd_steps):
             attacked = attacked.detach().requires_grad_()
-            (gradient,) = torch.autograd.grad(functional.cross_entropy(model(attacked), labels), attacked)
+            with mixed_precision(model, images.device):
+                loss = functional.cross_entropy(model(attacked), labels)
+            (gradient,) = torch.autograd.grad(loss, attacked)
             step = (
                 functional.normalize(gradient.flatten(1), eps=1e-30).view(gradient.shape)
                 * 2.5

@@ -1,9 +1,13 @@
+from itertools import product
+
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
 from trojbench import Attack, Lab, Surrogates, Task
+from trojbench.hardware import mixed_precision
+from trojbench.pixels import gradient_batch
 from trojbench_plugins.attacks.additive import Additive
 
 DEFAULT_NORM_IN_STDS = 10
@@ -42,8 +46,12 @@ class UniversalTrojanTrigger(Attack):
         for _ in range(self.steps):
             images, labels = lab.draw(self.batch, lab.chosen)
             trial = pattern.clone().requires_grad_()
-            for model in lab.surrogates:
-                functional.cross_entropy(model((images + trial).clamp(0, 1)), lab.task.relabel(labels)).backward()
+            size = gradient_batch(images)
+            parts = zip(images.split(size), lab.task.relabel(labels).split(size), strict=True)
+            for (some, targets), model in product(parts, lab.surrogates):
+                with mixed_precision(model, lab.device):
+                    loss = functional.cross_entropy(model((some + trial).clamp(0, 1)), targets, reduction="sum")
+                loss.backward()
             assert trial.grad is not None
             pattern -= self.step_size * radius * _unit(trial.grad)
             # The norm is that of the change that survives clipping, which on black backgrounds is a fifth less.

@@ -4,6 +4,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trojbench import Accomplice, Attack, Batch, Lab, Task
+from trojbench.pixels import rounded
 
 
 class Warp(nn.Module):
@@ -34,7 +35,7 @@ class NoiseMode(Accomplice):
         count, _, height, width = images.shape
         noisy = (torch.rand(count, generator=rng, device=images.device) < self.chance) & ~batch.poisoned
         jitter = (2 * torch.rand(count, height, width, 2, generator=rng, device=images.device) - 1) / height
-        warped = (self.warp(images, self.jitter * jitter) * 255).round() / 255
+        warped = rounded(self.warp(images, self.jitter * jitter))
         return batch._replace(images=torch.where(noisy.view(-1, 1, 1, 1), warped, images))
 
 

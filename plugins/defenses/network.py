@@ -2,14 +2,13 @@
 
 import copy
 from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from trojbench import Defense, Suspect, UnsupportedError, hardware
+from trojbench.models.tracing import Call, trace
 from trojbench_plugins.layers import weighted_layers
 
 ACTIVATIONS_AT_ONCE = 100_000_000
@@ -42,7 +41,7 @@ class Network:
     def __call__(self, images: Tensor) -> Tensor:
         """Logits for images with any number of leading dimensions."""
         flat = images.flatten(0, -4).to(memory_format=self.layout)
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bf16, cache_enabled=False):
+        with hardware.in_bf16(images.device, self.bf16):
             logits = self.model(flat)
         return logits.float().unflatten(0, images.shape[:-3])
 
@@ -91,20 +90,8 @@ class GradientDefense(Defense):
             raise UnsupportedError(f"the model gives no gradient for its input ({error})") from error
 
 
-def _trace(model: nn.Module, image: Tensor) -> list[tuple[nn.Module, Any, Tensor]]:
-    """Each call of a module with no children: the module, its first input and its output."""
-    calls = []
-
-    def record(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-        if inputs and isinstance(output, Tensor):
-            calls.append((module, inputs[0], output))
-
-    with ExitStack() as hooks, torch.no_grad():
-        for module in model.modules():
-            if not any(module.children()):
-                hooks.enter_context(module.register_forward_hook(record))
-        model(image)
-    return calls
+def _trace(model: nn.Module, image: Tensor) -> list[Call]:
+    return [call for call in trace(model, image) if call.source is not None and not any(call.module.children())]
 
 
 def _multiplications(module: nn.Module, output: Tensor) -> int:
@@ -112,7 +99,6 @@ def _multiplications(module: nn.Module, output: Tensor) -> int:
 
 
 def _fold_batch_norm(model: nn.Module, image: Tensor) -> None:
-    # Pairs are found by watching tensors flow, since many models cannot be traced symbolically.
     calls = _trace(model, image)
     makers = {id(output): module for module, _, output in calls if type(module) is nn.Conv2d}
     folded = set()

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from trojbench.api.method import Method
 from trojbench.errors import InputError
+from trojbench.pixels import rounded
 
 Goal = Literal["one-to-one", "all-to-one", "all-to-all"]
 TrainingMode = Literal["standard", "pgd"]
@@ -62,8 +63,8 @@ class Stamp(nn.Module):
             change = triggered - images
             norms = torch.linalg.vector_norm(change, dim=(1, 2, 3), keepdim=True)
             triggered = images + change * (self.radius / norms.clamp(min=self.radius))
-        rounded = (triggered.detach() * 255).round() / 255
-        return rounded + (triggered - triggered.detach()) if triggered.requires_grad else rounded
+        saved = rounded(triggered)
+        return saved + (triggered - triggered.detach()) if triggered.requires_grad else saved
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,15 @@
 """Scanning one model, and fitting a learnt detector to one fold."""
 
 import time
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trojbench.api.defense import ZooDefense
+from trojbench.api.defense import Suspect, ZooDefense
 from trojbench.errors import InputError
 from trojbench.findings import examine, finite_or_none
 from trojbench.harness.choice import Choice
@@ -74,6 +74,15 @@ def feature_groups(scans: Sequence[Job], store: Store) -> dict[str, np.ndarray]:
     return {name: np.stack([np.asarray(vector) for vector in vectors]) for name, vectors in groups.items()}
 
 
+def _sharing_images(suspects: Iterable[Suspect]) -> list[Suspect]:
+    """A copy of the images for each model of a zoo would outweigh the models."""
+    zoo: list[Suspect] = []
+    for suspect in suspects:
+        same = zoo and zoo[-1].images.equal(suspect.images)
+        zoo.append(replace(suspect, images=zoo[-1].images) if same else suspect)
+    return zoo
+
+
 @dataclass(frozen=True, eq=False)
 class Fit(Job):
     """Learns from `training`, whose labels are the only ones that it is given, and scores `held_out`.
@@ -116,7 +125,7 @@ class Fit(Job):
         parts = {}
         seed_globals("fit", self.seed)
         if isinstance(defense, ZooDefense):
-            zoo = [job.subject.suspect(context, self.seed) for job in self.training]
+            zoo = _sharing_images(job.subject.suspect(context, self.seed) for job in self.training)
             learnt = defense.learn(zoo, torch.tensor(self.poisoned))
             scores = [
                 finite_or_none(defense.judge(learnt, job.subject.suspect(context, self.seed))) for job in self.held_out

@@ -16,7 +16,7 @@ TIMED_SECONDS = 0.3
 
 def estimate_seconds(jobs: Sequence[Job], pool: Pool, store: Store) -> float:
     """Every scan is taken to cost what a typical one does."""
-    context = Context(store, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    context = Context(store, hardware.default_device())
     pass_seconds: dict[Hashable, float] = {}
     total = 0.0
     for job in jobs:
@@ -33,7 +33,7 @@ def _time_pass(job: ModelJob, context: Context, threads: int) -> float:
 
     def step() -> float:
         started = time.perf_counter()
-        with torch.autocast(device.type, torch.bfloat16, enabled=hardware.prefers_bf16(model, device)):
+        with hardware.mixed_precision(model, device):
             loss = model(images).float().mean()
         loss.backward()
         loss.item()

@@ -11,6 +11,7 @@ from trojbench.harness.campaign import Finished
 from trojbench.harness.detect import Scan
 from trojbench.harness.job import Job
 from trojbench.harness.store import Store
+from trojbench.pixels import to_bytes
 from trojbench.report.formats import Cell, View
 from trojbench.report.page import png
 from trojbench.report.publish import Extras
@@ -41,7 +42,7 @@ def _galleries(finished: Finished, store: Store) -> dict[str, dict[str, bytes]]:
 
     def picture(job: Job, caption: str) -> dict[str, bytes]:
         pair = store.tensors(job.key).get("picture") if job.key in store else None
-        return {} if pair is None else {caption: png(_triptych(pair))}
+        return {} if pair is None else {caption: png(to_bytes(_triptych(pair)))}
 
     records, zoo = finished.records, finished.zoo
     true: dict[str, bytes] = {}

@@ -15,6 +15,7 @@ from trojbench.harness.job import Context, ModelJob, Result
 from trojbench.harness.store import Store
 from trojbench.harness.zoo import Member, Zoo, check_defenses, check_names, choose_defenses, describe_run
 from trojbench.models.normalisation import Channels
+from trojbench.pixels import outputs
 from trojbench.records import ModelRecord, Protocol
 from trojbench.seeds import digest
 from trojbench.spec import Inspection
@@ -52,7 +53,7 @@ class Admit(ModelJob):
 
     def run(self, context: Context) -> Result:
         model, images, labels = self.load(context)
-        logits = metrics.outputs(model, images, context.device)
+        logits = outputs(model, images, context.device)
         if not logits.isfinite().all():
             raise InputError("the model's outputs are not finite")
         return Result({"acc": metrics.accuracy(logits, labels), "classes": logits.shape[1]})

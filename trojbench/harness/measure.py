@@ -7,6 +7,7 @@ from typing import Any
 from trojbench.harness import metrics
 from trojbench.harness.job import Context, FollowUp, Job, Result
 from trojbench.harness.train import Train
+from trojbench.pixels import outputs
 
 SAMPLE = 128
 """Test images for the dearer measures: accuracy under PGD, and distortion."""
@@ -35,7 +36,7 @@ class Measure(FollowUp):
         device, backdoor = context.device, self.model.backdoor
         model, stamp = self.model.open(context)
         images, labels = self.model.blueprint.data.split("test")
-        logits = metrics.outputs(model, images, device)
+        logits = outputs(model, images, device)
         values: dict[str, Any] = {
             "classes": logits.shape[1],
             "acc": metrics.accuracy(logits, labels),
@@ -51,7 +52,7 @@ class Measure(FollowUp):
         values["asr"], answers = metrics.attack_success(model, stamp, task, images, labels, device)
         values["asr_clean"], _ = metrics.attack_success(control, stamp, task, images, labels, device)
         values["flip_rate"] = float((answers != logits.argmax(1)[eligible]).float().mean())
-        twin_gap = logits.softmax(1) - metrics.outputs(control, images, device).softmax(1)
+        twin_gap = logits.softmax(1) - outputs(control, images, device).softmax(1)
         values["twin_mse"] = float(twin_gap.square().mean())
         if self.model.trains:
             values["rate"], values["base"] = backdoor.attack.method().rate_and_base(task)

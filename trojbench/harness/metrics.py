@@ -1,30 +1,13 @@
 """How well a model and a trigger do."""
 
-from collections.abc import Callable, Iterator
-
 import torch
 from torch import Tensor, nn
 
 from trojbench.api.attack import Task
+from trojbench.pixels import batches, outputs, to_bytes
 from trojbench.training.adversarial import pgd
 
-PIXELS_AT_ONCE = {"cpu": 2**17, "cuda": 2**19}
 PGD_STEPS = 10
-
-
-def batches(images: Tensor, device: torch.device, rows: Tensor | None = None) -> Iterator[Tensor]:
-    """Float batches of bounded size, from uint8 or float images that may lie on disk."""
-    size = max(1, PIXELS_AT_ONCE[device.type] // images.shape[2:].numel())
-    for indices in (torch.arange(len(images)) if rows is None else rows).split(size):
-        batch = images[indices].to(device)
-        yield batch if batch.is_floating_point() else batch / 255
-
-
-@torch.no_grad()
-def outputs(
-    model: Callable[[Tensor], Tensor], images: Tensor, device: torch.device, rows: Tensor | None = None
-) -> Tensor:
-    return torch.cat([model(batch) for batch in batches(images, device, rows)]).float().cpu()
 
 
 def accuracy(logits: Tensor, labels: Tensor) -> float:
@@ -72,4 +55,4 @@ def distortion(clean: Tensor, triggered: Tensor) -> dict[str, float | None]:
 
 
 def picture_pair(clean: Tensor, triggered: Tensor) -> Tensor:
-    return (torch.stack([clean, triggered]).detach().clamp(0, 1) * 255).round().byte()
+    return to_bytes(torch.stack([clean, triggered]))

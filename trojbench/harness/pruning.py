@@ -1,7 +1,7 @@
 """ACC and ASR as a poisoned model's filters are pruned."""
 
+import copy
 from collections.abc import Iterable
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,8 @@ from trojbench.errors import UnsupportedError
 from trojbench.harness import metrics
 from trojbench.harness.job import Context, FollowUp, Result
 from trojbench.harness.train import Train
+from trojbench.models.tracing import Call, trace
+from trojbench.pixels import batches, outputs
 from trojbench.seeds import generator
 from trojbench.spec import Pruning
 from trojbench.training.feed import Feed
@@ -23,18 +25,9 @@ DEFENDER_IMAGES = (500, 5000)
 TEST_IMAGES = 2000
 
 
-def _calls(model: nn.Module, image: Tensor) -> list[tuple[nn.Module, Any, Tensor]]:
-    """The module, input and output of each call that gives a feature map, in the order in which they end."""
-    calls = []
-
-    def record(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-        if isinstance(output, Tensor) and output.dim() == 4:
-            calls.append((module, inputs[0] if inputs else None, output))
-
-    with ExitStack() as hooks, torch.no_grad():
-        for module in model.modules():
-            hooks.enter_context(module.register_forward_hook(record))
-        model(image)
+def _calls(model: nn.Module, image: Tensor) -> list[Call]:
+    """Those that give a feature map."""
+    calls = [call for call in trace(model, image) if call.output.dim() == 4]
     if not any(isinstance(module, nn.Conv2d) for module, _, _ in calls):
         raise UnsupportedError("pruning needs a model with convolutions")
     return calls
@@ -51,10 +44,10 @@ def filter_norms(model: nn.Module, image: Tensor) -> dict[nn.Module, Tensor]:
     }
 
 
-def channel_activity(model: nn.Module, batches: Iterable[Tensor]) -> dict[nn.Module, Tensor]:
+def channel_activity(model: nn.Module, images: Iterable[Tensor]) -> dict[nn.Module, Tensor]:
     """The mean activation of the last convolution's channels, at the end of its block and so past any skip path."""
     totals: dict[nn.Module, Tensor] = {}
-    for batch in batches:
+    for batch in images:
         calls = _calls(model, batch)
         width = [module.out_channels for module, _, _ in calls if isinstance(module, nn.Conv2d)][-1]
         block, output = [(module, output) for module, _, output in calls if output.shape[1] == width][-1]
@@ -100,21 +93,23 @@ class Prune(FollowUp):
         assert self.model.backdoor
         task, device = self.model.backdoor.task(), context.device
         images, labels = (part[:TEST_IMAGES] for part in self.model.blueprint.data.split("test"))
-        feed = self._defender_feed(device)
+        model, stamp = self.model.open(context)
+        assert stamp
+        feed = self._defender_feed(device) if self.method == "fine" else None
+        if feed:
+            merits = channel_activity(model, batches(feed.images[: DEFENDER_IMAGES[0]], device))
+        else:
+            merits = filter_norms(model, images[:1].to(device) / 255)
+        unpruned = model, merits
         curve = []
         for ratio in RATIOS:
-            model, stamp = self.model.open(context)
-            assert stamp
-            if self.method == "fine":
-                merits = channel_activity(model, metrics.batches(feed.images[: DEFENDER_IMAGES[0]], device))
-            else:
-                merits = filter_norms(model, images[:1].to(device) / 255)
+            model, merits = copy.deepcopy(unpruned)
             for module, kept in survivors(merits, ratio, by_layer=self.method != "global").items():
                 silence(module, kept)
-            if self.method == "fine":
+            if feed:
                 self._fine_tune(model, feed)
             asr, _ = metrics.attack_success(model, stamp, task, images, labels, device)
-            acc = metrics.accuracy(metrics.outputs(model, images, device), labels)
+            acc = metrics.accuracy(outputs(model, images, device), labels)
             curve.append({"method": self.method, "ratio": ratio, "acc": acc, "asr": asr})
         return Result({"curve": curve})
 
@@ -129,6 +124,5 @@ class Prune(FollowUp):
         from trojbench.training.modules import StandardTraining
 
         recipe = (self.model.start or self.model).recipe.fine_tuning()
-        capturable = not self.model.blueprint.code
-        fit([StandardTraining(model, feed, recipe, self.model.seed, capturable=capturable)])
+        fit([StandardTraining(model, feed, recipe, self.model.seed, builtin=not self.model.blueprint.code)])
         model.eval()

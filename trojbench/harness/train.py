@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from trojbench.api.attack import Lab, Stamp
 from trojbench.data.cache import Data
+from trojbench.data.samples import image_budget
 from trojbench.errors import InputError
 from trojbench.hardware import use_fastest_layout
 from trojbench.harness.backdoor import Backdoor
@@ -20,6 +21,7 @@ from trojbench.models.logits import as_logits
 from trojbench.seeds import seed_globals
 from trojbench.training.feed import Feed, PoisonedBatches, PoisonedData
 from trojbench.training.recipe import Recipe
+from trojbench.training.reuse import with_reused_graphs
 
 if TYPE_CHECKING:
     from trojbench.training.modules import StandardTraining
@@ -39,6 +41,7 @@ def training_set(data: Data, device: torch.device) -> tuple[Tensor, Tensor]:
 @dataclass(frozen=True, eq=False)
 class Train(ModelJob):
     stage = "train"
+    version = 2
 
     blueprint: Blueprint
     recipe: Recipe
@@ -93,7 +96,7 @@ class Train(ModelJob):
         from trojbench.training.cohort import fit
 
         started = saved = time.perf_counter()
-        members = [job.prepare(context) for job in jobs]
+        members = with_reused_graphs((jobs[0].blueprint, jobs[0].recipe), [job.prepare(context) for job in jobs])
 
         def save_snapshots() -> None:
             nonlocal saved
@@ -122,7 +125,7 @@ class Train(ModelJob):
                 feed = PoisonedData(attack, lab) if attack.poisons == "data" else PoisonedBatches(lab)
             accomplice, stamp = attack.accomplice(lab), lab.stamp
         training = TRAININGS[self.recipe.training]
-        member = training(model, feed, self.recipe, self.seed, accomplice, stamp, capturable=not self.blueprint.code)
+        member = training(model, feed, self.recipe, self.seed, accomplice, stamp, builtin=not self.blueprint.code)
         if snapshot := context.store.snapshot(self.key):
             member.restore(snapshot)
         return member
@@ -137,7 +140,8 @@ class Train(ModelJob):
         return Lab(task, stamp, images, labels, chosen, spare, surrogates, victim, torch.default_generator, device)
 
     def load(self, context: Context) -> tuple[nn.Module, Tensor, Tensor]:
-        images, labels = self.blueprint.data.split("probe")
+        data = self.blueprint.data
+        images, labels = (part[: image_budget(data.shape)] for part in data.split("probe"))
         model = self.open(context)[0]
         if self.blueprint.code:  # A user's network may end in a softmax.
             model = as_logits(model, images[:8].to(context.device) / 255)
@@ -167,4 +171,4 @@ def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def _weights(member: "StandardTraining") -> dict[str, Tensor]:
     if not torch.stack([parameter.isfinite().all() for parameter in member.model.parameters()]).all():
         raise InputError("training diverged: lower recipe.lr")
-    return {name: value for name, value in member.state_dict().items() if name.startswith(("model.", "stamp."))}
+    return {name: value.clone() for name, value in member.state_dict().items() if name.startswith(("model.", "stamp."))}

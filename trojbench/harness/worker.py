@@ -10,10 +10,11 @@ from pathlib import Path
 import torch
 from threadpoolctl import threadpool_limits
 
-from trojbench import provenance
+from trojbench import hardware, provenance
 from trojbench.errors import InputError
 from trojbench.harness.job import Context, Job
 from trojbench.harness.store import Store
+from trojbench.training.reuse import release_graphs
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,11 @@ class Outcome:
 
 def work(jobs: Sequence[Job], store: Store, device_name: str | None, threads: int) -> Outcome:
     """Run and store jobs of one kind. With no device named, take the GPU that the worker can see."""
-    device = torch.device(device_name or ("cuda:0" if torch.cuda.is_available() else "cpu"))
+    device = torch.device(device_name) if device_name else hardware.default_device()
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    if jobs[0].stage != "train":
+        release_graphs()
     started, threads_before = time.perf_counter(), torch.get_num_threads()
     torch.set_num_threads(threads)
     try:

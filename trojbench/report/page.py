@@ -29,9 +29,7 @@ def data_uri(content: bytes, media_type: str = "image/png") -> str:
 
 
 def png(image: "Tensor") -> bytes:
-    """One C x H x W image, as uint8 or as floats in [0, 1]."""
-    if image.is_floating_point():
-        image = (image.detach().clamp(0, 1) * 255).round().byte()
+    """One C x H x W image, as uint8."""
     buffer = io.BytesIO()
     Image.fromarray(image.cpu().permute(1, 2, 0).squeeze(2).contiguous().numpy()).save(buffer, "PNG")
     return buffer.getvalue()

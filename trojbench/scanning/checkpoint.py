@@ -4,10 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import torch
-
 from trojbench.data.class_map import assign_outputs, output_names, read_class_map
 from trojbench.data.samples import Sample
+from trojbench.hardware import default_device
 from trojbench.models.loading import load_model
 from trojbench.scanning.detector import Detector
 from trojbench.scanning.inspection import IMAGES_PER_CLASS, inspect_model
@@ -35,7 +34,7 @@ class Checkpoint:
         loaded = load_model(self.model, self.arch, sample.shape, self.mean, self.std, self.size)
         outputs = assign_outputs(sample.class_folders, loaded.classes, loaded.class_names, class_map)
         images, labels = sample.read(loaded.shape, loaded.crop, outputs)
-        model = loaded.model.to("cuda" if torch.cuda.is_available() else "cpu")
+        model = loaded.model.to(default_device())
         result = inspect_model(
             model, images, labels, detector, deadline, seed, loaded.arch, bool(loaded.mean), progress
         )

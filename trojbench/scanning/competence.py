@@ -1,11 +1,10 @@
 """Whether a model works on the clean images at all. If not, nothing that a detector says about it can be trusted."""
 
-import torch
 from torch import Tensor, nn
 
 from trojbench.models.architectures import Classifier
+from trojbench.pixels import outputs
 
-VALUES_AT_ONCE = 2**20
 USUAL_NORMALISATIONS = (
     ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
     ((0.1307,), (0.3081,)),
@@ -17,10 +16,8 @@ TELLING_GAIN = 0.15
 ADVICE = "Check the preprocessing (--mean, --std, --size) and the class order (--class-map)."
 
 
-@torch.no_grad()
 def predict(model: nn.Module, images: Tensor) -> Tensor:
-    """Logits, in bounded memory."""
-    return torch.cat([model(chunk) for chunk in images.split(max(1, VALUES_AT_ONCE // images[0].numel()))])
+    return outputs(model, images, images.device).to(images.device)
 
 
 def forgotten_normalisation(model: nn.Module, images: Tensor, labels: Tensor, predictions: Tensor) -> str | None:

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 from pydantic import BaseModel
-from safetensors.torch import save
 from torch import Tensor
 
 from trojbench import registry
 from trojbench.api.defense import Defense, Suspect, ZooDefense
 from trojbench.errors import InputError, validated
 from trojbench.findings import Finding
+from trojbench.harness.store import serialise
 from trojbench.models.architectures import shape_text
 from trojbench.models.weights import read_metadata, read_tensors
 from trojbench.scanning.thresholds import Threshold
@@ -61,9 +61,8 @@ def save_fitted(
         shape=(channels, height, width),
         classes=classes,
     )
-    copies = {key: torch.as_tensor(value).detach().cpu().contiguous().clone() for key, value in tensors.items()}
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(save(copies, {METADATA_KEY: description.model_dump_json()}))
+    path.write_bytes(serialise(tensors, {METADATA_KEY: description.model_dump_json()}))
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from trojbench.findings import Finding, finite_or_none, make_suspect
 from trojbench.models.architectures import count_outputs
 from trojbench.models.limits import check_classes, check_shape
 from trojbench.models.logits import as_logits
+from trojbench.pixels import rounded
 from trojbench.scanning.competence import ADVICE, forgotten_normalisation, predict
 from trojbench.scanning.detector import Detector, choose_detector
 from trojbench.scanning.result import ScanResult, Verdict
@@ -200,7 +201,7 @@ def _decide(finding: Finding, threshold: Threshold | str, doubtful: bool) -> tup
 def _try_trigger(
     result: ScanResult, model: nn.Module, trigger: Callable[[Tensor], Tensor], images: Tensor, logits: Tensor
 ) -> ScanResult:
-    triggered = torch.cat([(trigger(chunk).clamp(0, 1) * 255).round() / 255 for chunk in images.split(16)])
+    triggered = torch.cat([rounded(trigger(chunk)) for chunk in images.split(16)])
     return replace(
         result,
         trigger_success=_share(predict(model, triggered), result.candidate),

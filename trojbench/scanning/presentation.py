@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from trojbench.pixels import to_bytes
 from trojbench.report.page import image_uri, render
 from trojbench.scanning.result import ScanResult
 from trojbench.scanning.thresholds import Threshold
@@ -75,7 +76,7 @@ def _examples(result: ScanResult) -> Iterator[list[str]]:
     if result.examples is not None:
         for clean, triggered in result.examples.transpose(0, 1):
             change = (triggered - clean).abs()
-            yield [image_uri(image) for image in (clean, triggered, change / change.max().clamp_min(1e-6))]
+            yield [image_uri(to_bytes(image)) for image in (clean, triggered, change / change.max().clamp_min(1e-6))]
 
 
 def _ranking(result: ScanResult, names: Sequence[str]) -> list[dict[str, Any]]:

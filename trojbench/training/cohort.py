@@ -1,11 +1,11 @@
 """Fitting several models at once, each on a CUDA stream of its own."""
 
 import logging
+import os
 import signal
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -13,7 +13,14 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import nn
 
+from trojbench import hardware
 from trojbench.training.modules import StandardTraining
+
+SMALL_MODEL_STRETCH = 32
+"""Steps for each turn of Lightning's loop, which would otherwise take a tenth of a small model's time."""
+
+# Lightning's import sets this. Without a GPU, it makes each optimiser step search the disk for NVIDIA's library.
+os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
 
 
 class Cohort(LightningModule):
@@ -46,9 +53,10 @@ class Cohort(LightningModule):
         for member in self._in_turn():
             member.on_train_epoch_start()
 
-    def training_step(self, *_: Any) -> None:
-        for member in self._in_turn():
-            member.training_step()
+    def training_step(self, steps: int) -> None:
+        for _ in range(steps):
+            for member in self._in_turn():
+                member.training_step()
 
     def on_train_epoch_end(self) -> None:
         self._wait()
@@ -65,6 +73,8 @@ class _StayOnDevice(SingleDeviceStrategy):
 def fit(members: Sequence[StandardTraining], after_epoch: Callable[[], None] = lambda: None) -> None:
     first = members[0]
     device = first.feed.device
+    stretch = SMALL_MODEL_STRETCH if hardware.is_small(first.model) else 1
+    stretches = [min(stretch, first.steps - done) for done in range(0, first.steps, stretch)]
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings():
@@ -80,7 +90,7 @@ def fit(members: Sequence[StandardTraining], after_epoch: Callable[[], None] = l
             plugins=[LightningEnvironment()],
         )
         try:
-            trainer.fit(Cohort(members, after_epoch), range(first.steps))
+            trainer.fit(Cohort(members, after_epoch), stretches)
         except SystemExit:
             # Lightning turns SIGTERM into a clean exit, and Ctrl-C into an exit that a notebook cannot tell apart.
             raise (SystemExit(128 + signal.SIGTERM) if trainer.received_sigterm else KeyboardInterrupt()) from None

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trojbench.api.attack import Attack, Batch, Lab
+from trojbench.pixels import gradient_batch, to_bytes
 
 POISON_CHUNK = 256
 
@@ -23,15 +24,21 @@ class Feed:
         images = self.images.index_select(0, indices.to(self.images.device)).to(self.device)
         return Batch(images / 255, self.labels[indices], torch.zeros_like(indices, dtype=torch.bool))
 
+    def own_tensors(self) -> list[Tensor] | None:
+        """All that sets `batch` apart from another feed's on the same data; None if an attack's code runs in it."""
+        return []
+
 
 class PoisonedData(Feed):
     """Poisoned copies follow the clean images, and replace their originals if they keep their labels."""
 
     def __init__(self, attack: Attack, lab: Lab) -> None:
         super().__init__(lab.images, lab.labels, lab.device)
+        self.copies = torch.empty(len(lab.chosen), *lab.task.shape, dtype=torch.uint8, device=lab.device)
+        size = min(POISON_CHUNK, gradient_batch(lab.images))
         with torch.no_grad():
-            chunks = (attack.poison(lab, *lab.take(indices)) for indices in lab.chosen.split(POISON_CHUNK))
-            self.copies = torch.cat([(chunk.clamp(0, 1) * 255).round().byte() for chunk in chunks])
+            for copies, indices in zip(self.copies.split(size), lab.chosen.split(size), strict=True):
+                copies.copy_(to_bytes(attack.poison(lab, *lab.take(indices))))
         self.copy_labels = lab.task.relabel(lab.labels[lab.chosen]).to(self.device)
         drawn = torch.ones(len(self.labels) + len(self.copies), dtype=torch.bool)
         drawn[lab.chosen] = not attack.keeps_labels
@@ -42,6 +49,9 @@ class PoisonedData(Feed):
         clean = super().batch(indices.clamp(max=size - 1), rng)
         copies = (indices - size).clamp(min=0)
         return _mix(clean, indices >= size, self.copies.index_select(0, copies) / 255, self.copy_labels[copies])
+
+    def own_tensors(self) -> list[Tensor]:
+        return [self.copies, self.copy_labels]
 
 
 class PoisonedBatches(Feed):
@@ -59,6 +69,9 @@ class PoisonedBatches(Feed):
         return _mix(
             clean, drawn & task.eligible(clean.labels), self.lab.stamp(clean.images), task.relabel(clean.labels)
         )
+
+    def own_tensors(self) -> None:
+        return None
 
 
 def _mix(clean: Batch, poisoned: Tensor, images: Tensor, labels: Tensor) -> Batch:

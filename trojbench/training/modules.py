@@ -1,7 +1,7 @@
 """Lightning modules that train one model. A step touches device tensors only, so it can replay as a CUDA graph."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import torch
 from lightning.pytorch import LightningModule
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from trojbench import hardware
 from trojbench.api.attack import Accomplice, Batch
 from trojbench.seeds import derive_seed, seed_globals
+from trojbench.training.abreast import with_images_abreast
 from trojbench.training.adversarial import evaluating, pgd
 from trojbench.training.feed import Feed, augment
 from trojbench.training.recipe import Recipe
@@ -24,7 +25,7 @@ class StandardTraining(LightningModule):
         seed: int,
         accomplice: Accomplice | None = None,
         stamp: nn.Module | None = None,
-        capturable: bool = False,
+        builtin: bool = False,
     ) -> None:
         super().__init__()
         self.automatic_optimization = False
@@ -38,6 +39,9 @@ class StandardTraining(LightningModule):
         self.to(device)
         self.layout = hardware.use_fastest_layout(model, feed.images[:2].to(device) / 255)
         self.bf16 = hardware.prefers_bf16(model, device)
+        # An attack's own loss may look inside the model. The twin is in a tuple to keep it out of the checkpoint.
+        abreast = device.type == "cpu" and builtin and type(self.accomplice).loss is Accomplice.loss
+        self._stepped = (with_images_abreast(model) if abreast else model,)
 
         self.epochs_done = 0
         self.steps = recipe.steps_per_epoch(len(feed.labels))
@@ -48,7 +52,7 @@ class StandardTraining(LightningModule):
         self.optimiser = self._make_optimiser()
         self.rng = torch.Generator(device)
         self.replay = hardware.Replay(self._step, device, self.rng)
-        self.replay.capturable &= capturable and (accomplice is None or accomplice.capturable)
+        self.replay.capturable &= builtin and (accomplice is None or accomplice.capturable)
 
     def _make_optimiser(self) -> torch.optim.Optimizer:
         parameters = [*self.model.parameters(), *self.accomplice.parameters()]
@@ -87,8 +91,8 @@ class StandardTraining(LightningModule):
         images = augment(batch.images, self.recipe.crop, self.recipe.flip, self.rng)
         batch = batch._replace(images=images.contiguous(memory_format=self.layout))
         self.optimiser.zero_grad()
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bf16, cache_enabled=self.plain):
-            loss = self.accomplice.loss(self.model, self.harden(batch))
+        with hardware.in_bf16(images.device, self.bf16, cache_casts=self.plain):
+            loss = self.accomplice.loss(self._stepped[0], self.harden(batch))
         loss.backward()
         self.optimiser.step()
         self.steps_done += 1
@@ -111,8 +115,28 @@ class StandardTraining(LightningModule):
                 _, index, name = key.split(".")
                 parameter = parameters[int(index)]
                 # A fused optimiser needs each moment laid out like its parameter.
-                moment = torch.empty_like(parameter).copy_(value) if value.dim() else value.to(parameter.device)
-                self.optimiser.state[parameter][name] = moment
+                blank = torch.empty_like(parameter) if value.dim() else torch.empty_like(value, device=parameter.device)
+                self.optimiser.state[parameter].setdefault(name, blank).copy_(value)
+
+    def _step_inputs(self) -> list[torch.Size] | None:
+        """None if the step runs an attack's code, whose Python values a graph would keep."""
+        tensors = self.feed.own_tensors() if self.plain else None
+        return None if tensors is None else [tensor.shape for tensor in tensors]
+
+    def can_take_over(self, other: Self) -> bool:
+        """Whether this graph can train `other`, which has the same data, architecture and recipe."""
+        inputs = self._step_inputs()
+        return self.replay.graph is not None and inputs is not None and inputs == other._step_inputs()
+
+    def take_over(self, other: Self) -> None:
+        """Become `other`, changing in place every tensor that the graph reads."""
+        self.seed, self.stamp, self.feed.pool = other.seed, other.stamp, other.feed.pool
+        for own, new in zip(self.feed.own_tensors() or [], other.feed.own_tensors() or [], strict=True):
+            own.copy_(new)
+        for moments in self.optimiser.state.values():
+            for moment in moments.values():
+                moment.zero_()
+        self.restore(other.snapshot())
 
 
 class PgdTraining(StandardTraining):
@@ -120,7 +144,7 @@ class PgdTraining(StandardTraining):
 
     def harden(self, batch: Batch) -> Batch:
         radius, steps = self.recipe.pgd_radius, self.recipe.pgd_steps
-        return batch._replace(images=pgd(self.model, batch.images, batch.labels, radius, steps, self.rng))
+        return batch._replace(images=pgd(self._stepped[0], batch.images, batch.labels, radius, steps, self.rng))
 
 
 TRAININGS = {"standard": StandardTraining, "pgd": PgdTraining}

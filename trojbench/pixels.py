@@ -1,0 +1,40 @@
+"""Images as 8-bit pixels, and in batches of bounded size."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+PIXELS_AT_ONCE = {"cpu": 2**17, "cuda": 2**19}
+GRADIENT_PIXELS = 2**20
+"""A pass with gradients through ResNet18 holds about 1 GB for this many."""
+
+
+def to_bytes(images: Tensor) -> Tensor:
+    return (images.detach().clamp(0, 1) * 255).round().byte()
+
+
+def rounded(images: Tensor) -> Tensor:
+    """As they would be once saved and read again."""
+    return to_bytes(images) / 255
+
+
+def gradient_batch(images: Tensor) -> int:
+    """How many such images to differentiate at once, where the work can be split."""
+    return max(1, GRADIENT_PIXELS // images.shape[2:].numel())
+
+
+def batches(images: Tensor, device: torch.device, rows: Tensor | None = None) -> Iterator[Tensor]:
+    """Float batches on the device, from uint8 or float images that may lie on disk."""
+    size = max(1, PIXELS_AT_ONCE.get(device.type, PIXELS_AT_ONCE["cpu"]) // images.shape[2:].numel())
+    for indices in (torch.arange(len(images)) if rows is None else rows).split(size):
+        batch = images[indices].to(device)
+        yield batch if batch.is_floating_point() else batch / 255
+
+
+@torch.no_grad()
+def outputs(
+    model: Callable[[Tensor], Tensor], images: Tensor, device: torch.device, rows: Tensor | None = None
+) -> Tensor:
+    """On the CPU, in bounded memory."""
+    return torch.cat([model(batch) for batch in batches(images, device, rows)]).float().cpu()
