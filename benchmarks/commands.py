@@ -5,12 +5,15 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
+from benchmarks import synthetic
+from benchmarks.methods import SIZES
 from benchmarks.workbench import Timing
 
 RUN = "run --attack utt --defense topo"
-COMMANDS = (
+USUAL = (
     ("--help", "--help"),
     ("list", "list"),
     ("run, empty store", RUN),
@@ -19,13 +22,40 @@ COMMANDS = (
     ("run, exporting", f"{RUN} --export zoo"),
     ("evaluate, 40 models", "evaluate zoo/zoo.csv --defense topo --out evaluated"),
     ("scan", "scan zoo/models/utt-000.safetensors --data zoo/images"),
+    ("sweep", "sweep topo-small --out swept"),
     ("sweep --dry-run", "sweep twin-pgd --dry-run"),
     ("leaderboard", "leaderboard results"),
     ("check", "check badnet"),
     ("store", "store --prune"),
-    ("run, 40 one-epoch models", "run --attack badnet --defense weights --epochs 1 --models 20 --seed 1"),
-    ("run, 400 one-epoch models", "run --attack badnet --defense weights --epochs 1 --models 200 --seed 2"),
 )
+BRIEF = "run --attack badnet --goal all-to-one --set admit_asr=0 --epochs 1"
+
+
+def _on_a_zoo_of(models: int) -> Iterator[tuple[str, str]]:
+    run, zoo = f"{BRIEF} --defense weights,ni --models {models // 2} --seed {models} --out run{models}", f"zoo{models}"
+    for work, line in (
+        ("run", run),
+        ("run again, exporting", f"{run} --export {zoo}"),
+        ("evaluate", f"evaluate {zoo}/zoo.csv --defense weights,ni --out evaluated{models}"),
+        ("calibrate", f"calibrate run{models}/scores.csv --held-out evaluated{models}/scores.csv --out cuts.json"),
+        ("leaderboard", f"leaderboard run{models}"),
+        ("store", "store --prune"),
+    ):
+        yield f"{models} one-epoch models: {work}", line
+
+
+def _on_data_of(size: str, scan_budget: float) -> Iterator[tuple[str, str]]:
+    arch, epochs, data = SIZES[size]
+    settings = " ".join(f"--set dataset.{name}={value}" for name, value in data.items())
+    dataset = f"--dataset {shlex.quote(synthetic.NAME)} {settings}"
+    for work, line in (
+        ("run", f"{BRIEF} --epochs {epochs} --models 1 --arch {arch} {dataset} --export {size}"),
+        ("evaluate", f"evaluate {size}/zoo.csv --defense weights --out evaluated"),
+        ("scan", f"scan {size}/models/badnet-000.safetensors --data {size}/images --time-budget {scan_budget}"),
+    ):
+        yield f"{size}: {work}", line
+
+
 VERDICTS = (0, 3, 4)
 MEASURE = """
 import resource, subprocess, sys, time
@@ -36,13 +66,15 @@ print(code, time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CH
 """Run in a small process of its own, since a child's peak memory starts at its parent's."""
 
 
-def every_command(folder: Path) -> Iterator[Timing]:
+def every_command(folder: Path, scan_budget: float) -> Iterator[Timing]:
     """The peak is that of the largest process."""
     environment = os.environ | {"TROJBENCH_STORE": str(folder / "commands")}
-    for work, line in COMMANDS:
+    zoos = chain.from_iterable(map(_on_a_zoo_of, (80, 800)))
+    sizes = chain.from_iterable(_on_data_of(size, scan_budget) for size in ("medium", "large"))
+    for work, line in chain(USUAL, zoos, sizes):
         command = [sys.executable, "-c", MEASURE, sys.executable, "-m", "trojbench", *shlex.split(line)]
         done = subprocess.run(command, cwd=folder, env=environment, stdout=subprocess.PIPE, check=True)
         code, seconds, kilobytes = map(float, done.stdout.split()[-3:])
-        if code not in (VERDICTS if work == "scan" else (0,)):
+        if code not in (VERDICTS if line.startswith("scan") else (0,)):
             raise subprocess.CalledProcessError(int(code), line)
         yield Timing(work, seconds, kilobytes / 1024)

@@ -11,6 +11,7 @@ from benchmarks.workbench import Timing, context, isolated, synthetic_zoo
 from trojbench import Defense, ZooDefense, registry
 from trojbench.findings import examine
 from trojbench.harness.job import Job, with_ancestors
+from trojbench.harness.pools import Pool
 from trojbench.harness.store import Store
 from trojbench.harness.worker import work
 from trojbench.harness.zoo import Zoo
@@ -26,7 +27,7 @@ SIZES = {
     "small": Size("lenet5", 3, {"classes": 10, "channels": 1, "side": 28, "train": 4000}),
     "tenfold": Size("lenet5", 3, {"classes": 10, "channels": 1, "side": 28, "train": 40_000, "test_per_class": 500}),
     "medium": Size("resnet9", 1, {"classes": 43, "side": 32, "train": 4300, "test_per_class": 25}),
-    "large": Size("resnet18", 1, {"classes": 1000, "side": 224, "train": 2000, "test_per_class": 10}),
+    "large": Size("resnet18", 1, {"classes": 1000, "side": 224, "train": 1000, "test_per_class": 10}),
 }
 
 
@@ -39,13 +40,13 @@ def every_method(store: Store, size: str, scan_budget: float) -> Iterator[Timing
 
 def _zoo(store: Store, size: str, attack: str) -> Zoo:
     arch, epochs, data = SIZES[size]
-    # Clean labels draw on one class, which in the large set has two images.
-    parameters = {"dataset": data} | ({"lc": {"rate": 0.5}} if attack == "lc" else {})
+    # Clean labels draw on one class, which in the large set has one image.
+    parameters = {"dataset": data} | ({"lc": {"rate": 1}} if attack == "lc" else {})
     return synthetic_zoo(store, parameters, attack=attack, arch=arch, epochs=epochs, models=1, goal="all-to-one")
 
 
 def _run(jobs: list[Job], store: Store) -> float:
-    outcomes = [work([job], store, None, torch.get_num_threads()) for job in jobs]
+    outcomes = [work([job], store, None, Pool().threads(job)) for job in jobs]
     if failure := next((outcome.failure for outcome in outcomes if outcome.failure), None):
         raise RuntimeError(failure)
     return sum(outcome.seconds for outcome in outcomes)
@@ -61,13 +62,15 @@ def _attack(store: Store, size: str, attack: str) -> Timing:
 def _defense(store: Store, size: str, name: str, budget: float) -> Timing:
     victim = _zoo(store, size, "badnet").members[0].model
     _run([victim] if victim.key not in store else [], store)
+    torch.set_num_threads(Pool().threads(victim))
     defense: Defense = registry.create("defenses", name)
     suspect = replace(victim.suspect(context(store), 0), deadline=time.monotonic() + budget)
     if isinstance(defense, ZooDefense):
         started = time.perf_counter()
         defense.learn([suspect] * 2, torch.tensor([False, True]))
         return Timing(f"{size}: defense {name}", (time.perf_counter() - started) / 2, note="for each model of a fit")
+    batches: list[int] = []
+    suspect.model.register_forward_pre_hook(lambda _, inputs: batches.append(len(inputs[0])))
     finding = examine(defense, suspect)
-    return Timing(
-        f"{size}: defense {name}", finding.seconds, note="stopped at the budget" if finding.unfinished else ""
-    )
+    note = f"stopped at the budget, after {sum(batches):,} passes" if finding.unfinished else ""
+    return Timing(f"{size}: defense {name}", finding.seconds, note=note)

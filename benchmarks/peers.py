@@ -14,9 +14,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms.functional import to_tensor
 
-from benchmarks.workbench import Timing, context, device, isolated, synthetic_zoo
+from benchmarks.workbench import Timing, context, isolated, synthetic_zoo
 from trojbench import registry
 from trojbench.findings import examine
+from trojbench.hardware import default_device
 from trojbench.harness.plan import plan
 from trojbench.harness.pools import Pool, make_pool
 from trojbench.harness.scheduler import Scheduler, Watcher
@@ -35,7 +36,7 @@ CIFAR_RECIPE = {
     "flip": True,
     "pgd_steps": 5,
 }
-ZOO, LOOPED = 64, 4
+ZOO, LOOPED = 64, 8
 DRIVER = Path(__file__).with_name("trojanzoo_driver.py")
 
 
@@ -57,7 +58,7 @@ def _resnets(store: Store, images: int, training: str, count: int, epochs: int) 
 def training(store: Store, python: str) -> Iterator[Timing]:
     """Seconds for an epoch of 50,000 images, scaled up from a part once both sides are warm."""
     on_gpu = torch.cuda.device_count() > 0
-    sizes = {"standard": 12_800, "pgd": 2560} if on_gpu else {"standard": 512, "pgd": 128}
+    sizes = {"standard": 12_800, "pgd": 2560} if on_gpu else {"standard": 2560, "pgd": 512}
     for mode, peer in _peer(python, sizes).items():
         for count in (1, 4) if on_gpu else (1,):
             yield isolated(_epoch, store, sizes[mode], mode, count)._replace(peer_seconds=peer)
@@ -83,7 +84,7 @@ def _scan(store: Store, name: str) -> Timing:
     (job,) = _resnets(store, 1280, "standard", 1, epochs=1)
     Scheduler(store, Pool(), Watcher()).run([job])
     suspect, defense = job.suspect(context(store), 0), registry.create("defenses", name)
-    findings = [examine(defense, suspect) for _ in range(2 if device().type == "cuda" else 1)]
+    findings = [examine(defense, suspect) for _ in range(2 if default_device().type == "cuda" else 1)]
     return Timing(f"{name} on ResNet18", findings[-1].seconds)
 
 
@@ -117,7 +118,7 @@ def lenet_zoo(store: Store) -> Iterator[Timing]:
 
 def _plain_loop(job: Train) -> Timing:
     loader = DataLoader(_Pictures(*job.blueprint.data.split("train")), job.recipe.batch, shuffle=True, drop_last=True)
-    marks, place = [], device()
+    marks, place = [], default_device()
     for _ in range(LOOPED + 1):
         model = job.blueprint.build().to(place)
         optimiser = torch.optim.AdamW(model.parameters(), job.recipe.lr)

@@ -6,10 +6,9 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
-import torch
-
 from benchmarks import synthetic
 from trojbench.allocator import keep_freed_memory
+from trojbench.hardware import default_device
 from trojbench.harness.job import Context
 from trojbench.harness.plan import plan
 from trojbench.harness.store import Store
@@ -25,12 +24,8 @@ class Timing(NamedTuple):
     note: str = ""
 
 
-def device() -> torch.device:
-    return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-
-
 def context(store: Store) -> Context:
-    return Context(store, device())
+    return Context(store, default_device())
 
 
 def synthetic_zoo(store: Store, parameters: dict[str, Any], **settings: Any) -> Zoo:
