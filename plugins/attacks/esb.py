@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trojbench import Lab, Task, UnsupportedError
+from trojbench.pixels import batches
 from trojbench_plugins.attacks.descent import minimise
 from trojbench_plugins.attacks.patches import Overlay, PatchAttack
 
@@ -87,7 +88,8 @@ class TrojanNet(PatchAttack):
         trigger = lab.trigger
         assert isinstance(trigger, Code)
         reader, codes, classes = trigger.reader, trigger.codes, lab.task.classes
-        real = reader.cells(lab.draw(4 * NEGATIVES)[0])
+        drawn = torch.randperm(len(lab.labels), generator=lab.rng)[: 4 * NEGATIVES]
+        real = torch.cat([reader.cells(images) for images in batches(lab.images, lab.device, drawn)])
         answers = torch.arange(classes + len(real) + NEGATIVES, device=lab.device).clamp(max=classes)
 
         def loss() -> Tensor:
