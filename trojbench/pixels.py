@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 PIXELS_AT_ONCE = {"cpu": 2**17, "cuda": 2**19}
+EFFICIENT_BATCH = 8
 GRADIENT_PIXELS = 2**20
 """A pass with gradients through ResNet18 holds about 1 GB for this many."""
 
@@ -26,7 +27,8 @@ def gradient_batch(images: Tensor) -> int:
 
 def batches(images: Tensor, device: torch.device, rows: Tensor | None = None) -> Iterator[Tensor]:
     """Float batches on the device, from uint8 or float images that may lie on disk."""
-    size = max(1, PIXELS_AT_ONCE.get(device.type, PIXELS_AT_ONCE["cpu"]) // images.shape[2:].numel())
+    fitting = PIXELS_AT_ONCE.get(device.type, PIXELS_AT_ONCE["cpu"]) // images.shape[2:].numel()
+    size = max(fitting, min(EFFICIENT_BATCH, gradient_batch(images)))
     for indices in (torch.arange(len(images)) if rows is None else rows).split(size):
         batch = images[indices].to(device)
         yield batch if batch.is_floating_point() else batch / 255
@@ -37,4 +39,12 @@ def outputs(
     model: Callable[[Tensor], Tensor], images: Tensor, device: torch.device, rows: Tensor | None = None
 ) -> Tensor:
     """On the CPU, in bounded memory."""
-    return torch.cat([model(batch) for batch in batches(images, device, rows)]).float().cpu()
+    # Filled in place: small results that pile up between large freed blocks fragment the heap by gigabytes.
+    results, done = torch.empty(0), 0
+    for batch in batches(images, device, rows):
+        part = model(batch)
+        if not done:
+            results = torch.empty(len(images if rows is None else rows), *part.shape[1:], device=part.device)
+        results[done : done + len(part)] = part
+        done += len(part)
+    return results.cpu()

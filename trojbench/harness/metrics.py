@@ -1,5 +1,8 @@
 """How well a model and a trigger do."""
 
+from functools import partial
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 
@@ -44,8 +47,9 @@ def distortion(clean: Tensor, triggered: Tensor) -> dict[str, float | None]:
     error = change.square().mean()
     # The usual Gaussian window of 11 pixels does not fit in tiny images.
     sigma = 1.5 if min(clean.shape[2:]) >= 11 else 0.3
-    ssim = structural_similarity_index_measure(triggered, clean, sigma=sigma, data_range=1.0)
-    assert isinstance(ssim, Tensor)
+    pairs = zip(batches(triggered, clean.device), batches(clean, clean.device), strict=True)
+    similarity = partial(structural_similarity_index_measure, sigma=sigma, data_range=1.0, reduction="none")
+    ssim = torch.cat([cast(Tensor, similarity(*pair)).reshape(-1) for pair in pairs]).mean()
     return {
         "l2": float(change.norm(dim=1).mean()),
         "linf": float(change.abs().amax(1).mean()),
