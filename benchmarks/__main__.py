@@ -9,7 +9,7 @@ from benchmarks import commands, methods, peers
 from benchmarks.workbench import Timing
 from trojbench.harness.store import Store
 
-PARTS = ("commands", *methods.SIZES, "zoo", "training", "detection")
+PARTS = (*commands.PARTS, *methods.SIZES, "zoo", "training", "detection")
 WITH_PEER = ("training", "detection")
 
 
@@ -37,7 +37,7 @@ def _timings(part: str, folder: Path, trojanzoo: str, scan_budget: float) -> Ite
         return methods.every_method(store, part, scan_budget)
     if part in WITH_PEER:
         return getattr(peers, part)(store, trojanzoo)
-    return peers.lenet_zoo(store) if part == "zoo" else commands.every_command(folder, scan_budget)
+    return peers.lenet_zoo(store) if part == "zoo" else commands.every_command(folder, part, scan_budget)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import os
 import shlex
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from benchmarks import synthetic
 from benchmarks.methods import SIZES
 from benchmarks.workbench import Timing
 
+PARTS = ("commands", "commands-zoos", "commands-data")
 RUN = "run --attack utt --defense topo"
 USUAL = (
     ("--help", "--help"),
@@ -66,12 +67,18 @@ print(code, time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CH
 """Run in a small process of its own, since a child's peak memory starts at its parent's."""
 
 
-def every_command(folder: Path, scan_budget: float) -> Iterator[Timing]:
+def _lines(part: str, scan_budget: float) -> Iterable[tuple[str, str]]:
+    if part == "commands-zoos":
+        return chain(_on_a_zoo_of(80), _on_a_zoo_of(800))
+    if part == "commands-data":
+        return chain(_on_data_of("medium", scan_budget), _on_data_of("large", scan_budget))
+    return USUAL
+
+
+def every_command(folder: Path, part: str, scan_budget: float) -> Iterator[Timing]:
     """The peak is that of the largest process."""
     environment = os.environ | {"TROJBENCH_STORE": str(folder / "commands")}
-    zoos = chain.from_iterable(map(_on_a_zoo_of, (80, 800)))
-    sizes = chain.from_iterable(_on_data_of(size, scan_budget) for size in ("medium", "large"))
-    for work, line in chain(USUAL, zoos, sizes):
+    for work, line in _lines(part, scan_budget):
         command = [sys.executable, "-c", MEASURE, sys.executable, "-m", "trojbench", *shlex.split(line)]
         done = subprocess.run(command, cwd=folder, env=environment, stdout=subprocess.PIPE, check=True)
         code, seconds, kilobytes = map(float, done.stdout.split()[-3:])

@@ -42,7 +42,7 @@ def _is_thin(layer: nn.Module) -> bool:
 
 def with_images_abreast(model: nn.Module) -> nn.Module:
     """A faster twin, on the same weights, of a built-in model that begins as LeNet5 does; else the model itself."""
-    if not isinstance(model, Classifier) or not isinstance(model.network, nn.Sequential):
+    if not isinstance(model, Classifier) or type(model.network) is not nn.Sequential:
         return model
     layers = list(model.network)
     thin = list(takewhile(_is_thin, layers))
