@@ -11,12 +11,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from conftest import IMPLANTS, TINY, Bench, options, without_timings
 from detectors import STRIPES, Broken, Crash, LearntStripes, Noise, Shrug, Stripes, Vandal
 from sklearn.metrics import roc_auc_score
 
 import trojbench
-from trojbench import Defense, Evidence, InputError
+from trojbench import Defense, Evidence, InputError, ZooDefense
 from trojbench.harness import store as store_module
 from trojbench.harness import upkeep
 from trojbench.harness.store import Store
@@ -265,3 +266,22 @@ def test_odd_evidence_is_never_a_score(zoo, evidence, status):
             return Evidence(**evidence)
 
     assert set(zoo([Odd], models=1).scores.status) == {status}
+
+
+class ImageCopies(ZooDefense):
+    def learn(self, zoo, poisoned):
+        return {"copies": torch.tensor(len({suspect.images.data_ptr() for suspect in zoo}))}
+
+    def judge(self, learnt, suspect):
+        return float(learnt["copies"])
+
+
+def test_the_models_of_a_fit_share_one_copy_of_the_images(bench):
+    assert set(bench.run(defense=ImageCopies, models=5, epochs=1, admit_asr=0).scores.score) == {1}
+
+
+def test_a_detector_gets_a_bounded_share_of_every_class(bench, monkeypatch):
+    monkeypatch.setattr("trojbench.harness.train.image_budget", lambda shape: 8)
+    job = bench.plan().members[0].model
+    bench.complete(job)
+    assert job.suspect(bench.context, 0).labels.bincount().tolist() == [2] * 4

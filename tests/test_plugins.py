@@ -66,6 +66,11 @@ class Forgetful(Attack):
         lab.trigger.amount = 0.5
 
 
+class Undefined(Attack):
+    def trigger(self, task, rng):
+        return nn.Threshold(0.5, torch.nan)
+
+
 @pytest.mark.parametrize(
     ("plugin", "fault"),
     [
@@ -74,6 +79,7 @@ class Forgetful(Attack):
         (Dice, "two scans differ"),
         (Misshapen, "shape"),
         (Forgetful, "reloading"),
+        (Undefined, "not finite"),
     ],
 )
 def test_the_check_catches_each_fault(plugin, fault):

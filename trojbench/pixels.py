@@ -11,13 +11,17 @@ GRADIENT_PIXELS = 2**20
 """A pass with gradients through ResNet18 holds about 1 GB for this many."""
 
 
+def _levels(images: Tensor) -> Tensor:
+    return (images.detach().clamp(0, 1) * 255).round()
+
+
 def to_bytes(images: Tensor) -> Tensor:
-    return (images.detach().clamp(0, 1) * 255).round().byte()
+    return _levels(images).byte()
 
 
 def rounded(images: Tensor) -> Tensor:
-    """As they would be once saved and read again."""
-    return to_bytes(images) / 255
+    """As they would be once saved and read again, but a NaN stays one."""
+    return _levels(images) / 255
 
 
 def gradient_batch(images: Tensor) -> int:
