@@ -11,6 +11,7 @@ from trojbench.models.architectures import build
 from trojbench.pixels import GRADIENT_PIXELS
 from trojbench.small_maps import BatchAsWidth
 from trojbench.training.abreast import with_images_abreast
+from trojbench.winograd import Winograd
 
 
 def with_gradients(forward, model, images):
@@ -49,11 +50,35 @@ def test_the_batch_as_width_gives_the_same_convolution(height, width, stride, pa
     torch.testing.assert_close(rerouted, with_gradients(layer, layer, maps))
 
 
+@given(st.integers(4, 13), st.integers(4, 13), st.integers(64, 70), st.booleans())
+def test_winograd_gives_the_same_convolution(height, width, channels, bias):
+    torch.manual_seed(0)
+    layer = nn.Conv2d(65, channels, 3, padding=1, bias=bias).double()
+    maps = torch.randn(3000 // (height * width), 65, height, width).double().to(memory_format=torch.channels_last)
+    with Winograd():
+        rerouted = with_gradients(layer, layer, maps)
+    direct = with_gradients(layer, layer, maps)
+    assert not rerouted[0].equal(direct[0]) and rerouted[0].stride() == direct[0].stride()
+    torch.testing.assert_close(rerouted, direct, atol=1e-12, rtol=0)
+
+
+def test_winograd_in_float32_keeps_five_digits_and_spares_the_weights_of_a_probed_model():
+    layer = nn.Conv2d(128, 128, 3, padding=1)
+    maps = torch.randn(4, 128, 16, 16).to(memory_format=torch.channels_last).requires_grad_()
+    with Winograd(frozen=True):
+        result = layer(maps)
+    result.square().sum().backward()
+    assert layer.weight.grad is None
+    (direct,) = torch.autograd.grad(layer(maps).square().sum(), maps)
+    assert (maps.grad - direct).std() < 1e-5 * direct.std()
+
+
+@pytest.mark.parametrize("route", [BatchAsWidth(), Winograd()])
 @pytest.mark.parametrize("options", [{"groups": 2}, {"dilation": 2}, {"padding": "same"}, {}])
-def test_other_convolutions_keep_their_route_and_layout(options):
-    layer = nn.Conv2d(128, 4, 3, **({"padding": 1} | options))
-    maps = torch.randn(8, 128, 4, 4).to(memory_format=torch.channels_last if options else torch.contiguous_format)
-    with BatchAsWidth():
+def test_other_convolutions_keep_their_route_and_layout(route, options):
+    layer = nn.Conv2d(128, 64, 3, **({"padding": 1} | options))
+    maps = torch.randn(16, 128, 8, 8).to(memory_format=torch.channels_last if options else torch.contiguous_format)
+    with route:
         result = layer(maps)
     assert result.equal(layer(maps)) and result.stride() == layer(maps).stride()
 
@@ -67,3 +92,18 @@ def test_a_search_in_parts_poisons_as_a_whole_one_does(bench, monkeypatch, attac
         monkeypatch.setattr("trojbench.pixels.GRADIENT_PIXELS", pixels)
         copies.append(job.prepare(bench.context).feed.copies.float())
     assert len(copies[0]) > 3 and (copies[0] - copies[1]).abs().mean() < 0.01
+
+
+@pytest.mark.parametrize("training", ["standard", "pgd"])
+def test_a_resnet_learns_the_same_by_winograd(bench, monkeypatch, training):
+    settings = {"recipe.optimiser": "sgd", "recipe.batch": 16, "recipe.pgd_steps": 1}
+    job = bench.plan(arch="resnet18", training=training, **settings).members[0].model
+    monkeypatch.setattr("trojbench.hardware.prefers_bf16", lambda *_: False)
+    gradients = []
+    for winograd in (False, True):
+        monkeypatch.setattr("trojbench.hardware.prefers_winograd", lambda *_, chosen=winograd: chosen)
+        member = job.prepare(bench.context)
+        member.on_train_epoch_start()
+        member.training_step()
+        gradients.append(torch.cat([weight.grad.flatten() for weight in member.model.parameters()]))
+    assert 0 < (gradients[0] - gradients[1]).norm() < 0.05 * gradients[0].norm()

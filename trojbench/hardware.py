@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from trojbench.small_maps import BatchAsWidth
+from trojbench.winograd import Winograd
 
 SMALL_MODEL_WEIGHTS = 150_000
 WARM_UP_STEPS = 3
@@ -36,9 +37,20 @@ def in_bf16(device: torch.device, enabled: bool, cache_casts: bool = False) -> I
         yield
 
 
-def mixed_precision(model: nn.Module, device: torch.device) -> AbstractContextManager[None]:
+def prefers_winograd(model: nn.Module, device: torch.device) -> bool:
+    """Wider vectors double the speed of the products that it saves, but not of its transforms."""
+    return device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2" and not is_small(model)
+
+
+def by_winograd(enabled: bool, frozen: bool = False) -> AbstractContextManager[object]:
+    return Winograd(frozen) if enabled else nullcontext()
+
+
+@contextmanager
+def fast_kernels(model: nn.Module, device: torch.device) -> Iterator[None]:
     """The context in which to run the model, where speed counts for more than the last digits."""
-    return in_bf16(device, prefers_bf16(model, device))
+    with in_bf16(device, prefers_bf16(model, device)), by_winograd(prefers_winograd(model, device)):
+        yield
 
 
 def default_device() -> torch.device:

@@ -3,7 +3,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trojbench import Accomplice, Lab
-from trojbench.hardware import mixed_precision
+from trojbench.hardware import fast_kernels
 from trojbench_plugins.attacks.descent import minimise
 from trojbench_plugins.attacks.patches import LearntPatchAttack
 
@@ -36,7 +36,7 @@ class PatchUpdates(Accomplice):
 
         def loss() -> Tensor:
             images, labels = lab.draw(self.attack.batch, eligible)
-            with mixed_precision(model, lab.device):
+            with fast_kernels(model, lab.device):
                 return functional.cross_entropy(model(lab.stamp(images)), lab.task.relabel(labels))
 
         if epoch > 0:  # An untrained model has nothing to say about the patch.

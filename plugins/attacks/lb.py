@@ -4,7 +4,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trojbench import Accomplice, Batch, Lab
-from trojbench.hardware import mixed_precision
+from trojbench.hardware import fast_kernels
 from trojbench_plugins.attacks.descent import masked_mean, minimise
 from trojbench_plugins.attacks.patches import LearntPatchAttack
 from trojbench_plugins.layers import run_to_head
@@ -36,7 +36,7 @@ class LatentBackdoor(LearntPatchAttack):
 
         def loss() -> Tensor:
             images, _ = lab.draw(self.batch, eligible)
-            with mixed_precision(lab.victim, lab.device):
+            with fast_kernels(lab.victim, lab.device):
                 return (run_to_head(lab.victim, lab.stamp(images)).features - centre).square().mean()
 
         minimise(loss, lab.trigger, self.steps, self.lr)

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trojbench import Attack, Lab, Surrogates, Task, UnsupportedError
-from trojbench.hardware import mixed_precision
+from trojbench.hardware import fast_kernels
 from trojbench_plugins.attacks.additive import Additive
 
 CORNER = ((-1, -1, 1), (-1, 1, -1), (1, -1, 1))
@@ -55,7 +55,7 @@ class LabelConsistent(Attack):
         attacked = images
         for _ in range(self.pgd_steps):
             attacked = attacked.detach().requires_grad_()
-            with mixed_precision(model, images.device):
+            with fast_kernels(model, images.device):
                 loss = functional.cross_entropy(model(attacked), labels)
             (gradient,) = torch.autograd.grad(loss, attacked)
             step = (

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from trojbench import Attack, Lab, Surrogates, Task
 from trojbench.data.folders import read_folder
-from trojbench.hardware import mixed_precision
+from trojbench.hardware import fast_kernels
 from trojbench_plugins.attacks.descent import minimise
 
 GAMMA = 2.2
@@ -98,11 +98,11 @@ class Refool(Attack):
         def loss() -> Tensor:
             (images, labels), (victims, truths) = lab.draw(TRIAL_BATCH), lab.draw(TRIAL_BATCH // 2, lab.chosen)
             batch = torch.cat([images, reflect(victims)])
-            with mixed_precision(model, lab.device):
+            with fast_kernels(model, lab.device):
                 return functional.cross_entropy(model(batch), torch.cat([labels, lab.task.relabel(truths)]))
 
         minimise(loss, model.train(), self.steps, TRIAL_LR)
         images, labels = lab.draw(TRIAL_BATCH, lab.eligible)
-        with torch.no_grad(), mixed_precision(model, lab.device):
+        with torch.no_grad(), fast_kernels(model, lab.device):
             answers = torch.stack([model.eval()(reflect.mix(images, one)).argmax(1) for one in reflections])
         return (answers == lab.task.relabel(labels)).float().mean(1).cpu()

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trojbench import Attack, Lab, Surrogates, Task
-from trojbench.hardware import mixed_precision
+from trojbench.hardware import fast_kernels
 from trojbench.pixels import gradient_batch
 from trojbench_plugins.attacks.additive import Additive
 
@@ -49,7 +49,7 @@ class UniversalTrojanTrigger(Attack):
             size = gradient_batch(images)
             parts = zip(images.split(size), lab.task.relabel(labels).split(size), strict=True)
             for (some, targets), model in product(parts, lab.surrogates):
-                with mixed_precision(model, lab.device):
+                with fast_kernels(model, lab.device):
                     loss = functional.cross_entropy(model((some + trial).clamp(0, 1)), targets, reduction="sum")
                 loss.backward()
             assert trial.grad is not None

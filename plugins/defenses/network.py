@@ -21,6 +21,7 @@ class Network:
     def __init__(self, suspect: Suspect, tuned: bool = True) -> None:
         self.model = suspect.model
         self.bf16 = False
+        self.winograd = tuned and hardware.prefers_winograd(suspect.model, suspect.device)
         self.layout = torch.contiguous_format
         sample = suspect.images[:: max(1, len(suspect.images) // 4)][:4]
         calls = _trace(self.model, sample[:1])
@@ -41,7 +42,7 @@ class Network:
     def __call__(self, images: Tensor) -> Tensor:
         """Logits for images with any number of leading dimensions."""
         flat = images.flatten(0, -4).to(memory_format=self.layout)
-        with hardware.in_bf16(images.device, self.bf16):
+        with hardware.in_bf16(images.device, self.bf16), hardware.by_winograd(self.winograd):
             logits = self.model(flat)
         return logits.float().unflatten(0, images.shape[:-3])
 

@@ -33,7 +33,7 @@ def _time_pass(job: ModelJob, context: Context, threads: int) -> float:
 
     def step() -> float:
         started = time.perf_counter()
-        with hardware.mixed_precision(model, device):
+        with hardware.fast_kernels(model, device):
             loss = model(images).float().mean()
         loss.backward()
         loss.item()

@@ -40,8 +40,9 @@ class StandardTraining(LightningModule):
         self.layout = hardware.use_fastest_layout(model, feed.images[:2].to(device) / 255)
         self.bf16 = hardware.prefers_bf16(model, device)
         # An attack's own loss may look inside the model. The twin is in a tuple to keep it out of the checkpoint.
-        abreast = device.type == "cpu" and builtin and type(self.accomplice).loss is Accomplice.loss
-        self._stepped = (with_images_abreast(model) if abreast else model,)
+        detours = device.type == "cpu" and builtin and type(self.accomplice).loss is Accomplice.loss
+        self._stepped = (with_images_abreast(model) if detours else model,)
+        self.winograd = detours and hardware.prefers_winograd(model, device)
 
         self.epochs_done = 0
         self.steps = recipe.steps_per_epoch(len(feed.labels))
@@ -92,7 +93,10 @@ class StandardTraining(LightningModule):
         batch = batch._replace(images=images.contiguous(memory_format=self.layout))
         self.optimiser.zero_grad()
         with hardware.in_bf16(images.device, self.bf16, cache_casts=self.plain):
-            loss = self.accomplice.loss(self._stepped[0], self.harden(batch))
+            with hardware.by_winograd(self.winograd, frozen=True):
+                batch = self.harden(batch)
+            with hardware.by_winograd(self.winograd):
+                loss = self.accomplice.loss(self._stepped[0], batch)
         loss.backward()
         self.optimiser.step()
         self.steps_done += 1
