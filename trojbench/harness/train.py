@@ -121,8 +121,10 @@ class Train(ModelJob):
         if self.backdoor:
             attack, lab = self.backdoor.attack.method(), self._lab(self.backdoor, model, context)
             attack.search(lab)
-            if self.trains:
-                feed = PoisonedData(attack, lab) if attack.poisons == "data" else PoisonedBatches(lab)
+            if self.trains and attack.poisons == "data":
+                feed = PoisonedData(attack, lab, context.store.unfinished)
+            elif self.trains:
+                feed = PoisonedBatches(lab)
             accomplice, stamp = attack.accomplice(lab), lab.stamp
         training = TRAININGS[self.recipe.training]
         member = training(model, feed, self.recipe, self.seed, accomplice, stamp, builtin=not self.blueprint.code)

@@ -1,5 +1,9 @@
 """Training batches: gathered, poisoned and augmented on the device, with fixed shapes."""
 
+import tempfile
+from pathlib import Path
+
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -21,8 +25,7 @@ class Feed:
         """The indices that an epoch draws from."""
 
     def batch(self, indices: Tensor, rng: torch.Generator) -> Batch:
-        images = self.images.index_select(0, indices.to(self.images.device)).to(self.device)
-        return Batch(images / 255, self.labels[indices], torch.zeros_like(indices, dtype=torch.bool))
+        return Batch(_gather(self.images, indices), self.labels[indices], torch.zeros_like(indices, dtype=torch.bool))
 
     def own_tensors(self) -> list[Tensor] | None:
         """All that sets `batch` apart from another feed's on the same data; None if an attack's code runs in it."""
@@ -32,13 +35,9 @@ class Feed:
 class PoisonedData(Feed):
     """Poisoned copies follow the clean images, and replace their originals if they keep their labels."""
 
-    def __init__(self, attack: Attack, lab: Lab) -> None:
+    def __init__(self, attack: Attack, lab: Lab, scratch: Path) -> None:
         super().__init__(lab.images, lab.labels, lab.device)
-        self.copies = torch.empty(len(lab.chosen), *lab.task.shape, dtype=torch.uint8, device=lab.device)
-        size = min(POISON_CHUNK, gradient_batch(lab.images))
-        with torch.no_grad():
-            for copies, indices in zip(self.copies.split(size), lab.chosen.split(size), strict=True):
-                copies.copy_(to_bytes(attack.poison(lab, *lab.take(indices))))
+        self.copies = _poisoned_copies(attack, lab, scratch).to(lab.images.device)
         self.copy_labels = lab.task.relabel(lab.labels[lab.chosen]).to(self.device)
         drawn = torch.ones(len(self.labels) + len(self.copies), dtype=torch.bool)
         drawn[lab.chosen] = not attack.keeps_labels
@@ -48,7 +47,7 @@ class PoisonedData(Feed):
         size = len(self.labels)
         clean = super().batch(indices.clamp(max=size - 1), rng)
         copies = (indices - size).clamp(min=0)
-        return _mix(clean, indices >= size, self.copies.index_select(0, copies) / 255, self.copy_labels[copies])
+        return _mix(clean, indices >= size, _gather(self.copies, copies), self.copy_labels[copies])
 
     def own_tensors(self) -> list[Tensor]:
         return [self.copies, self.copy_labels]
@@ -72,6 +71,21 @@ class PoisonedBatches(Feed):
 
     def own_tensors(self) -> None:
         return None
+
+
+@torch.no_grad()
+def _poisoned_copies(attack: Attack, lab: Lab, scratch: Path) -> Tensor:
+    """Mapped from a file, since they grow with the data set."""
+    scratch.mkdir(exist_ok=True)
+    with tempfile.TemporaryFile(dir=scratch) as file:
+        for indices in lab.chosen.split(min(POISON_CHUNK, gradient_batch(lab.images))):
+            copies = to_bytes(attack.poison(lab, *lab.take(indices))).expand(len(indices), *lab.task.shape)
+            file.write(copies.cpu().numpy().tobytes())
+        return torch.from_numpy(np.memmap(file, np.uint8, shape=(len(lab.chosen), *lab.task.shape)))
+
+
+def _gather(images: Tensor, indices: Tensor) -> Tensor:
+    return images.index_select(0, indices.to(images.device)).to(indices.device) / 255
 
 
 def _mix(clean: Batch, poisoned: Tensor, images: Tensor, labels: Tensor) -> Batch:
