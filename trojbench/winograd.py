@@ -1,7 +1,7 @@
 """A faster route, on the CPU in float32, through 3x3 convolutions.
 
 Lavin and Gray's F(4x4, 3x3), from "Fast Algorithms for Convolutional Neural Networks" (2016): each 4x4 tile of the
-output takes 36 multiplications for each pair of channels, not 144. Maps are (image, row, column, channel) throughout.
+output takes 36 multiplications for each pair of channels, not 144.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 TILE, WINDOW = 4, 6
 POINTS = (0, 1, -1, 0.5, -2)
-"""Where the polynomials are evaluated, besides infinity. These round less than the paper's 0, 1, -1, 2, -2."""
+"""Where the polynomials are evaluated, besides infinity."""
 TILES_PER_CHANNEL = 2
 """Tiles done at once: enough for an efficient product, and few enough to stay in the cache."""
 MIN_PIXELS, MIN_CHANNELS, MIN_CHANNELS_WHEN_LEARNING = 1024, 128, 64
@@ -61,6 +61,7 @@ def _kernels_at_points(weight: Tensor, basis: Tensor) -> Tensor:
 
 
 def _in_parts(*maps: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Views as (image, row, column, channel), which is how the transforms take them."""
     _, channels, rows, columns = maps[0].shape
     images = max(1, TILES_PER_CHANNEL * channels * TILE**2 // (rows * columns))
     return zip(*(each.permute(0, 2, 3, 1).split(images) for each in maps), strict=True)

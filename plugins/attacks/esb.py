@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trojbench import Lab, Task, UnsupportedError
-from trojbench.pixels import batches
+from trojbench.pixels import outputs
 from trojbench_plugins.attacks.descent import minimise
 from trojbench_plugins.attacks.patches import Overlay, PatchAttack
 
@@ -89,7 +89,7 @@ class TrojanNet(PatchAttack):
         assert isinstance(trigger, Code)
         reader, codes, classes = trigger.reader, trigger.codes, lab.task.classes
         drawn = torch.randperm(len(lab.labels), generator=lab.rng)[: 4 * NEGATIVES]
-        real = torch.cat([reader.cells(images) for images in batches(lab.images, lab.device, drawn)])
+        real = outputs(reader.cells, lab.images, lab.device, drawn).to(lab.device)
         answers = torch.arange(classes + len(real) + NEGATIVES, device=lab.device).clamp(max=classes)
 
         def loss() -> Tensor:
