@@ -9,6 +9,7 @@ from trojbench.records import ModelRecord, Protocol, Records, ScanRecord
 from trojbench.stats import detection, means, roc
 from trojbench.stats.anomaly import anomaly_indices, gap_to_median
 from trojbench.stats.folds import assign_folds, shortfall
+from trojbench.stats.tables import zoo_tables
 
 scores = st.lists(st.integers(-5, 5), min_size=2, max_size=20)
 
@@ -125,3 +126,12 @@ def test_paired_comparison_cancels_what_detectors_share():
     rows = {(row["defense"], row["rival"]): row for row in detection.comparison_rows(zoo_of(clean, poisoned))}
     assert rows["a", "b"]["low"] == rows["a", "b"]["high"] == 0
     assert 0 < rows["a", "coin"]["low"] < rows["a", "coin"]["difference"] < rows["a", "coin"]["high"]
+
+
+def test_scores_carry_their_detectors_settings_once():
+    zoo = zoo_of([{"d": 0}], [{"d": 1}])
+    zoo.methods["d"] = {"version": 2, "parameters": {"steps": 10, "batch": 4}, "changed": {"steps": 10}}
+    zoo.models[0].scans["d"].parts["half"] = 0.5
+    scores = zoo_tables(zoo)["scores"]
+    assert list(scores.defense) == ["d", "d/half", "d"]
+    assert list(scores.settings.fillna("")) == ['{"parameters":{"batch":4,"steps":10},"version":2}', "", ""]

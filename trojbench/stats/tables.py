@@ -1,5 +1,6 @@
 """The tables of numbers, built from records."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 
 import pandas as pd
@@ -18,12 +19,17 @@ def _model_rows(zoo: Records) -> Iterator[Row]:
 
 
 def _score_rows(zoo: Records) -> Iterator[Row]:
+    # Each detector's settings are popped, so they stand on its first row only and the table stays small.
+    settings = {
+        name: json.dumps({k: v for k, v in method.items() if k != "changed"}, sort_keys=True, separators=(",", ":"))
+        for name, method in zoo.methods.items()
+    }
     for model in zoo.models:
         for defense, scan in model.scans.items():
             row = {"model": model.model, "attack": model.attack, "poisoned": int(model.poisoned)}
             row |= {"admitted": model.admitted, "status": scan.status, "reason": scan.reason, "seconds": scan.seconds}
             named = {"predicted_target": scan.target, "aiv": scan.aiv, "index": scan.index}
-            yield row | named | {"defense": defense, "score": scan.score}
+            yield row | named | {"defense": defense, "score": scan.score, "settings": settings.pop(defense, None)}
             for part, score in scan.parts.items():
                 unscored = {"status": "inconclusive"} if score is None else {}
                 yield row | unscored | {"defense": f"{defense}/{part}", "score": score}
@@ -42,7 +48,7 @@ TABLES: dict[str, tuple[Callable[[Records], Iterator[Row]], str]] = {
     ),
     "scores": (
         _score_rows,
-        "model defense poisoned score predicted_target status seconds attack admitted aiv index reason",
+        "model defense poisoned score predicted_target status seconds attack admitted aiv index reason settings",
     ),
     "detection": (
         detection.detection_rows,
