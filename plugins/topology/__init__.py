@@ -7,6 +7,7 @@ import pandas as pd
 
 from trojbench import UnsupportedError
 from trojbench.api.study import Study, Subject
+from trojbench_plugins.defenses.topo import Topological
 from trojbench_plugins.topology import figures, tables
 from trojbench_plugins.topology.gaussians import mixed_gaussians
 from trojbench_plugins.topology.measure import KEPT_CYCLES, TRIGGERED, Shape, measure
@@ -31,6 +32,9 @@ def study(subjects: Iterable[Subject], seed: int) -> Study:
         _add_zoo(result, shapes)
     _add_gaussians(result, seed)
     return result
+
+
+study.builds_on = (Topological,)  # type: ignore[attr-defined]
 
 
 def _add_zoo(result: Study, shapes: list[Shape]) -> None:

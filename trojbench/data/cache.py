@@ -18,6 +18,7 @@ from torch import Tensor
 
 from trojbench import registry
 from trojbench.api.dataset import Dataset
+from trojbench.api.method import versions_built_on
 from trojbench.data.arrays import write_arrays
 from trojbench.data.folders import ImageFolder, is_hidden
 from trojbench.errors import InputError, validated
@@ -94,7 +95,8 @@ def is_cached(dataset: str, cache: Path, params: Mapping[str, Any]) -> bool:
 
 def _latest_entry(dataset: str, source: Dataset, name: str, cache: Path) -> Path:
     code = None if type(source) is ImageFolder else registry.source_digest(dataset)
-    identity = _hash([FORMAT, name, type(source).__qualname__, source.version, source.model_dump_json(), code])
+    own = [FORMAT, name, type(source).__qualname__, source.version, source.model_dump_json(), code]
+    identity = _hash([*own, *sorted(versions_built_on(type(source)).items())])
     return cache / "index" / f"{identity}.json"
 
 

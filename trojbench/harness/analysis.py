@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from trojbench import registry
+from trojbench.api.method import versions_built_on
 from trojbench.api.study import Subject
 from trojbench.harness.job import Context, Job, ModelJob, Result
 from trojbench.harness.train import Train
@@ -32,7 +33,8 @@ class Analysis(Job):
     seed: int
 
     def settings(self) -> dict[str, Any]:
-        code = getattr(registry.load("analyses", self.name), "version", 1), registry.source_digest(self.name)
+        study = registry.load("analyses", self.name)
+        code = getattr(study, "version", 1), registry.source_digest(self.name), *versions_built_on(study).items()
         return {
             "name": self.name,
             "code": code,

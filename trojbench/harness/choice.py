@@ -10,7 +10,7 @@ from typing import Any
 import cloudpickle
 
 from trojbench import registry
-from trojbench.api.method import Method
+from trojbench.api.method import Method, identity
 from trojbench.errors import InputError, validated
 
 
@@ -67,11 +67,11 @@ def choose(kind: str, wanted: Any, defaults: Mapping[str, Any], parameters: Mapp
         # The locals around the class statement, which need not pickle.
         source.__pydantic_parent_namespace__ = None
         code = hashlib.sha256(cloudpickle.dumps(cls)).hexdigest()[:16]
-    values = method.model_dump(mode="json")
+    whole = {"method": registry.label(name), "code": code, **identity(method)}
+    values = whole["parameters"]
     for field, value in method:
         if isinstance(value, Path):
             given[field], values[field] = value.resolve(), _content_digest(value)
-    identity = {"method": registry.label(name), "version": method.version, "code": code, "parameters": values}
     fields = type(method).model_fields
     changed = {field: values[field] for field, value in method if value != fields[field].get_default()}
     return Choice(
@@ -79,7 +79,7 @@ def choose(kind: str, wanted: Any, defaults: Mapping[str, Any], parameters: Mapp
         kind=kind,
         source=source,
         given=given,
-        identity=identity,
+        identity=whole,
         changed=changed,
         own_parameters={f"{registry.label(name)}.{field}": value for field, value in own.items()},
     )

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from trojbench import registry
 from trojbench.api.defense import Defense, Suspect, ZooDefense
+from trojbench.api.method import identity, versions_built_on
 from trojbench.errors import InputError, validated
 from trojbench.findings import Finding
 from trojbench.harness.store import serialise
@@ -27,6 +28,7 @@ class Description(BaseModel):
     name: str
     version: int
     parameters: dict[str, Any]
+    builds_on: dict[str, int] = {}
     threshold: Threshold
     arch: str
     shape: tuple[int, int, int]
@@ -49,8 +51,7 @@ def save_fitted(
     channels, height, width = shape
     description = Description(
         name=name,
-        version=defense.version,
-        parameters=defense.model_dump(mode="json"),
+        **identity(defense),
         threshold=Threshold(
             threshold=threshold,
             false_positives=false_positives,
@@ -99,7 +100,7 @@ def load_fitted(file: Path, named: str | Defense | None = None) -> Fitted:
         raise InputError(f"The fitted detector {file} does not exist.")
     try:
         description = validated(Description, json.loads(read_metadata(file)[METADATA_KEY]), f"{file.name}: ")
-    except (KeyError, json.JSONDecodeError):
+    except (KeyError, json.JSONDecodeError, RecursionError):
         raise InputError(f"{file} is not a fitted detector. `trojbench run` writes those to detectors/.") from None
     label = registry.label(description.name)
     if isinstance(named, Defense):
@@ -117,6 +118,8 @@ def load_fitted(file: Path, named: str | Defense | None = None) -> Fitted:
         raise InputError(f"{file} is for {label}, not {kind.__name__}.")
     if kind.version != description.version:
         raise InputError(f"{file} is for version {description.version} of {label}, not {kind.version}. Fit it again.")
+    if changed := versions_built_on(kind).items() ^ description.builds_on.items():
+        raise InputError(f"{file} is for another version of {min(changed)[0]}, which {label} builds on. Fit it again.")
     tensors = read_tensors(file)
     if not issubclass(kind, ZooDefense):
         features, poisoned = (tensors.get(key, torch.empty(0)) for key in ("features", "poisoned"))
