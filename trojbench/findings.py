@@ -14,10 +14,13 @@ from trojbench.errors import InputError
 from trojbench.seeds import seed_globals
 from trojbench.stats.anomaly import anomaly_indices, gap_to_median
 
+OWN_SCORE = "own"
+"""The part that holds a detector's own score when it has features too, since its score is then the learnt one."""
+
 
 @dataclass(frozen=True)
 class Finding:
-    """Evidence with its defaults filled in. It has a finite score, finite features or a reason for neither."""
+    """Evidence with its defaults filled in. It has one of a finite score, finite features and a reason for neither."""
 
     seconds: float
     inconclusive: str | None = None
@@ -99,6 +102,9 @@ def _read(evidence: Evidence, classes: int, seconds: float) -> Finding:
         return no_answer("the detector gave no finite score and no features")
 
     statistics = class_scores if statistics is None else statistics
+    parts = {name: float(part) for name, part in evidence.parts.items()}
+    if features and score is not None:
+        score, parts = None, {OWN_SCORE: float(score), **parts}
     return Finding(
         seconds,
         unfinished=evidence.unfinished,
@@ -107,7 +113,7 @@ def _read(evidence: Evidence, classes: int, seconds: float) -> Finding:
         source=None if source is None else int(source),
         class_scores=class_scores,
         indices=None if statistics is None else anomaly_indices(statistics),
-        parts={name: float(part) for name, part in evidence.parts.items()},
+        parts=parts,
         features=features,
         trigger=evidence.trigger,
     )

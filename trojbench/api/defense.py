@@ -56,7 +56,8 @@ class Evidence:
     score: float | None = None
     """The model's score. By default the largest class or pair score minus their median."""
     features: Mapping[str, Tensor] = field(default_factory=dict)
-    """Named vectors, of the same length for every model, from which `Defense.fit` learns a score."""
+    """Named vectors, of the same length for every model, from which `Defense.fit` learns the model's score.
+    Any `score` beside them becomes the part "own"."""
     class_statistics: Tensor | None = None
     """The raw statistic of each class, such as a mask's size, for the anomaly index. By default `class_scores`."""
     parts: Mapping[str, float] = field(default_factory=dict)

@@ -45,7 +45,7 @@ def _scan(job: Job, model: ModelRecord, store: Store, failures: Mapping[str, str
         return ScanRecord(status="inconclusive", reason=result["inconclusive"], seconds=result["seconds"])
     indices = dict(enumerate(result["indices"] or []))
     return ScanRecord(
-        score=None if result["groups"] else result["score"],
+        score=None if result["groups"] else result["score"],  # Version 0.1 stored a score beside features.
         target=result["target"],
         seconds=result["seconds"],
         aiv=indices.get(model.target) if model.poisoned and model.target is not None else None,
