@@ -10,7 +10,7 @@ import pandas as pd
 from trojbench.errors import validated
 from trojbench.harness.foreign import plan_foreign
 from trojbench.harness.plan import plan
-from trojbench.harness.runner import Runner, check_writable
+from trojbench.harness.runner import Runner, check_out
 from trojbench.harness.scheduler import Watcher
 from trojbench.harness.store import Store
 from trojbench.harness.zoo import Zoo
@@ -99,6 +99,6 @@ def _tabulate(
     title: str, zoos: list[Zoo], store: Store, out: Folder, executor: str, workers: int | None, progress: bool
 ) -> Tables:
     if out:
-        check_writable(Path(out))
+        check_out(Path(out))
     runner = Runner(zoos, store, executor, workers, ProgressDisplay() if progress else Watcher())
     return Tables(**runner.run(title, Path(out) if out else None).report.tables)

@@ -6,6 +6,7 @@ from typer import Option, echo
 
 from trojbench.cli import options
 from trojbench.errors import InputError
+from trojbench.writing import check_writable
 
 
 def store(
@@ -25,6 +26,7 @@ def store(
         raise InputError("--unused-days only takes effect with --prune.")
     opened = Store.open(root)
     if prune:
+        check_writable(opened.root)
         echo(f"Removed {upkeep.prune(opened, unused_days)} entries.")
     usage = upkeep.usage(opened)
     echo(f"{opened.root}: {decimal(sum(size for _, size in usage.values()))}")

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from trojbench.harness.estimate import estimate_seconds
 from trojbench.harness.job import with_ancestors
-from trojbench.harness.runner import Results, Runner, check_writable
+from trojbench.harness.runner import Results, Runner, check_out
 from trojbench.harness.store import Store
 from trojbench.harness.zoo import Zoo
 from trojbench.report.formats import View
@@ -32,7 +32,7 @@ def run_in_terminal(
     title: str, zoos: Sequence[Zoo], store: Store, out: Path, executor: str, workers: int | None, dry_run: bool
 ) -> Results:
     """Show the plan; then, unless it is a dry run, run it and show the results."""
-    check_writable(out)
+    check_out(out)
     runner = Runner(zoos, store, executor, workers, ProgressDisplay())
     _show_plan(runner, dry_run)
     results = runner.run(title, out)

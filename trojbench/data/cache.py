@@ -8,6 +8,7 @@ import tempfile
 import uuid
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from trojbench.api.method import versions_built_on
 from trojbench.data.arrays import write_arrays
 from trojbench.data.folders import ImageFolder, is_hidden
 from trojbench.errors import InputError, validated
+from trojbench.writing import DISK_FULL, check_writable
 
 FORMAT = 1
 SPLITS = ("train", "test", "probe", "spare")
@@ -69,6 +71,7 @@ def prepare(dataset: str, data_dir: Path | None, cache: Path, params: Mapping[st
 
     record = _read(entry, cache)
     if record is None:
+        check_writable(cache)
         if data_dir is None:
             data_dir = cache / "downloads" / _hash([name])
             data_dir.mkdir(parents=True, exist_ok=True)
@@ -76,7 +79,8 @@ def prepare(dataset: str, data_dir: Path | None, cache: Path, params: Mapping[st
         record = _decode(source, data_dir, cache)
     for path in {entry, latest}:
         if _read(path, cache) != record:
-            _write(path, record)
+            with suppress(OSError):  # The index only saves time, and the store may be read-only.
+                _write(path, record)
     return Data(
         name=name,
         folder=_folder(cache, record).resolve(),
@@ -147,7 +151,7 @@ def _read(entry: Path, cache: Path) -> dict[str, Any] | None:
     """An index entry, unless it or its arrays are gone."""
     try:
         record = json.loads(entry.read_bytes())
-    except (FileNotFoundError, ValueError):
+    except (FileNotFoundError, ValueError, RecursionError):
         return None
     return record if _is_whole(_folder(cache, record), record) else None
 
@@ -176,6 +180,10 @@ def _decode(source: Dataset, data_dir: Path, cache: Path) -> dict[str, Any]:
         # A second process can only replace these files by identical ones.
         for name in record["bytes"]:
             (scratch / name).replace(folder / name)
+    except OSError as error:
+        if error.errno not in DISK_FULL:
+            raise
+        raise InputError(f"Cannot write the decoded images to {cache}: {error.strerror}.") from None
     finally:
         shutil.rmtree(scratch)
     return json.loads(json.dumps(record))

@@ -9,7 +9,6 @@ from trojbench.data.cache import Data
 from trojbench.errors import InputError
 from trojbench.harness.campaign import Finished
 from trojbench.harness.job import Context
-from trojbench.harness.runner import check_writable
 from trojbench.harness.store import Store, serialise
 from trojbench.harness.train import Train
 from trojbench.models.architectures import Classifier
@@ -17,6 +16,7 @@ from trojbench.models.loading import Export
 from trojbench.models.wrapping import Wrapping
 from trojbench.report.formats import to_csv
 from trojbench.report.page import png
+from trojbench.writing import check_writable, whole_or_nothing
 
 
 def check_export(folder: Path) -> None:
@@ -27,7 +27,12 @@ def check_export(folder: Path) -> None:
 
 def export_zoo(finished: Finished, store: Store, folder: Path) -> None:
     """The admitted models, the detectors' clean images and `zoo.csv`."""
-    (folder / "models").mkdir(parents=True, exist_ok=True)
+    with whole_or_nothing(folder) as draft:
+        _write_zoo(finished, store, draft)
+
+
+def _write_zoo(finished: Finished, store: Store, folder: Path) -> None:
+    (folder / "models").mkdir()
     rows = []
     for member, record in zip(finished.zoo.members, finished.records.models, strict=True):
         job = member.model

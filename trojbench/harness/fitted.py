@@ -26,17 +26,17 @@ def final_fit_jobs(validation: CrossValidation) -> list[Job]:
 
 def save_detector(
     file: Path, validation: CrossValidation, records: Records, store: Store, failures: Mapping[str, str]
-) -> bool:
-    """Whether there was one to save. Its threshold comes from the controls' cross-validated scores."""
+) -> None:
+    """If there is one to save. Its threshold comes from the controls' cross-validated scores."""
     from trojbench.scanning.fitted import save_fitted
 
     final = final_fit_jobs(validation)
     if not validation.fits or any(job.key in failures for job in (*validation.jobs(), *final)):
-        return False
+        return
     rows = validation.teaching.nonzero()[0]
     inputs, poisoned = [validation.inputs[row] for row in rows], validation.poisoned[rows]
     if len({job.subject.family for job in inputs}) > 1:
-        return False
+        return
     if final:
         tensors = store.tensors(final[0].key)
     else:
@@ -46,7 +46,6 @@ def save_detector(
     flags = roc.cross_flags(scores, poisoned, assign_folds([records.models[row].group for row in rows], list(poisoned)))
     assert flags is not None
     suspect = inputs[0].subject.suspect(Context(store, torch.device("cpu")), validation.seed)
-    file.parent.mkdir(parents=True, exist_ok=True)
     save_fitted(
         file,
         validation.defense.name,
@@ -59,4 +58,3 @@ def save_detector(
         tuple(suspect.images.shape[1:]),
         suspect.classes,
     )
-    return True

@@ -1,13 +1,11 @@
 """From planned zoos to their report and files."""
 
-import os
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
 from trojbench import records
-from trojbench.errors import InputError
 from trojbench.harness.campaign import Finished, carry_out
 from trojbench.harness.extras import gather_extras
 from trojbench.harness.fitted import save_detector
@@ -15,7 +13,8 @@ from trojbench.harness.pools import make_pool
 from trojbench.harness.scheduler import Scheduler, Watcher
 from trojbench.harness.store import Store
 from trojbench.harness.zoo import Zoo
-from trojbench.report.publish import Report, check_no_foreign_tables, replace_manifest, write_files
+from trojbench.report.publish import Report, check_no_foreign_tables
+from trojbench.writing import check_writable, whole_or_nothing, write_files
 
 
 @dataclass(frozen=True)
@@ -25,11 +24,8 @@ class Results:
     failures: dict[str, str]
 
 
-def check_writable(folder: Path) -> None:
-    """So that a bad folder is refused before the work and not after it."""
-    existing = next(place for place in (folder.resolve(), *folder.resolve().parents) if place.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise InputError(f"Cannot write to {folder}: {existing} is {'read-only' if existing.is_dir() else 'a file'}.")
+def check_out(folder: Path) -> None:
+    check_writable(folder)
     check_no_foreign_tables(folder)
 
 
@@ -45,18 +41,16 @@ class Runner:
         extras = [gather_extras(each, self.store, failures) for each in finished]
         results = Results(Report(title, [each.records for each in finished], extras), finished, failures)
         if out:
-            self._write(results, out)
+            with whole_or_nothing(out, manifest=".report-files.json") as draft:
+                self._write(results, draft)
         return results
 
     def _write(self, results: Results, out: Path) -> None:
         report = results.report
         files = report.text_files() | {"records.jsonl": records.dump(report.zoos), "report.html": report.page()}
         write_files(out, files)
-        written = list(files)
         for section, finished in zip(report.sections, results.finished, strict=True):
-            folder = Path("detectors", section.slug if len(report.sections) > 1 else "")
+            folder = out / "detectors" / (section.slug if len(report.sections) > 1 else "")
             for validation in finished.validations:
                 file = folder / f"{validation.defense.label}.safetensors"
-                if save_detector(out / file, validation, finished.records, self.store, results.failures):
-                    written.append(file.as_posix())
-        replace_manifest(out / ".report-files.json", written)
+                save_detector(file, validation, finished.records, self.store, results.failures)

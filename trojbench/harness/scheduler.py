@@ -9,6 +9,7 @@ from trojbench.harness.job import Job, with_ancestors
 from trojbench.harness.pools import Pool
 from trojbench.harness.store import Store
 from trojbench.harness.worker import Outcome
+from trojbench.writing import check_writable
 
 
 class Watcher:
@@ -46,6 +47,7 @@ class Scheduler:
         todo = self.missing(jobs)
         if not todo:
             return
+        check_writable(self.store.unfinished)
         keys = {job.key for job in todo}
         for job in todo:
             awaited = {parent.key for parent in job.parents} & keys

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Self
 from platformdirs import user_cache_path
 
 from trojbench.errors import InputError
+from trojbench.writing import check_writable
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,11 +37,12 @@ class Store:
         store = cls(Path(root).expanduser().resolve())
         marker = store.root / "trojbench-store.json"
         if not marker.exists():
+            check_writable(store.root)
             with store._scratch() as scratch:
                 _write(scratch / marker.name, json.dumps({"format": FORMAT}).encode()).replace(marker)
         try:
             version = json.loads(marker.read_bytes())["format"]
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, RecursionError):
             raise InputError(f"{marker} is damaged. It should hold {json.dumps({'format': FORMAT})}.") from None
         if version != FORMAT:
             raise InputError(f"The store {store.root} has format {version}, but this trojbench reads {FORMAT}.")
@@ -97,7 +99,7 @@ class Store:
     def damage(self, key: str) -> Path | None:
         """The file of this entry that is not as it was written."""
         file = self.entries / key / RECORD
-        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+        with suppress(FileNotFoundError, ValueError, KeyError, TypeError, RecursionError):
             record = self.record(key)
             if record["key"] == key:
                 file = file.with_name(TENSORS)
@@ -110,7 +112,7 @@ class Store:
         damaged: list[Path] = []
         for key in keys:
             damaged += filter(None, [self.damage(key)])
-            with suppress(PermissionError):
+            with suppress(OSError):  # The store may be read-only.
                 os.utime(self.entries / key)
         if damaged:
             listed = ", ".join(map(str, damaged[:10])) + (f" and {len(damaged) - 10} more" if damaged[10:] else "")

@@ -1,6 +1,5 @@
 """What a worker does with the jobs that it is sent."""
 
-import errno
 import time
 import traceback
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ from trojbench.errors import InputError
 from trojbench.harness.job import Context, Job
 from trojbench.harness.store import Store
 from trojbench.training.reuse import release_graphs
+from trojbench.writing import DISK_FULL
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def work(jobs: Sequence[Job], store: Store, device_name: str | None, threads: in
 
 
 def _explain(error: Exception) -> Outcome:
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    if isinstance(error, OSError) and error.errno in DISK_FULL:
         return Outcome(failure=error.strerror, disk_full=True)
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
         return Outcome(failure="out of memory: try fewer --workers or a smaller recipe.batch", crowded=True)
