@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from trojbench.errors import validated
+from trojbench.failures import exits_as_errors
 from trojbench.harness.foreign import plan_foreign
 from trojbench.harness.plan import plan
 from trojbench.harness.runner import Runner, check_out
@@ -39,6 +40,7 @@ class Tables:
         return vars(self)[name]
 
 
+@exits_as_errors()
 def run(
     attack: Any,
     defense: Any = (),
@@ -57,6 +59,7 @@ def run(
     return _tabulate(zoo.name, [zoo], opened, out, executor, workers, progress)
 
 
+@exits_as_errors()
 def sweep(
     suite: str | Path,
     *,
@@ -73,6 +76,7 @@ def sweep(
     return _tabulate(loaded.title, zoos, opened, out, executor, workers, progress)
 
 
+@exits_as_errors()
 def evaluate(
     zoo: str | Path,
     defense: Any,

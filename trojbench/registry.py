@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from trojbench.errors import InputError, unknown_name, validated
+from trojbench.failures import exits_as_errors
 
 KINDS = {"attacks": "Attack", "defenses": "Defense", "datasets": "Dataset"}
 
@@ -69,7 +70,8 @@ def _load_registered(kind: str, name: str) -> Any:
         rivals = " and ".join(f"{_package(entry)} ({entry.value})" for entry in entries)
         raise InputError(f"The {singular} {name!r} is claimed by both {rivals}. Choose one as module:Class.")
     try:
-        return entries[0].load()
+        with exits_as_errors():
+            return entries[0].load()
     except Exception as error:
         package = _package(entries[0])
         raise InputError(f"The {singular} {name!r} of the package {package} fails to import: {error!r}") from error
@@ -94,7 +96,8 @@ def _import(source: str) -> ModuleType:
     if source.endswith(".py") and not path.is_file():
         raise InputError(f"The file {source} does not exist.")
     try:
-        return _import_file(path, _digest(path)) if source.endswith(".py") else import_module(source)
+        with exits_as_errors():
+            return _import_file(path, _digest(path)) if source.endswith(".py") else import_module(source)
     except Exception as error:
         raise InputError(f"{source} fails to import: {error!r}") from error
 

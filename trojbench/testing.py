@@ -15,6 +15,7 @@ from trojbench import registry
 from trojbench.api.defense import Defense, Suspect, ZooDefense
 from trojbench.data.cache import prepare
 from trojbench.errors import UnsupportedError
+from trojbench.failures import exits_as_errors
 from trojbench.findings import examine, make_suspect
 from trojbench.harness.choice import choose, name_of
 from trojbench.harness.job import Context, with_ancestors
@@ -63,7 +64,8 @@ def check_plugin(plugin: Any, data_dir: Path | None = None) -> Iterator[str]:
 @contextmanager
 def _blaming(place: str) -> Iterator[None]:
     try:
-        yield
+        with exits_as_errors():
+            yield
     except UnsupportedError:
         raise
     except Exception as error:

@@ -82,7 +82,7 @@ class Defense(Method):
         """Inspect one model, leaving it as it was."""
 
     def check(self, suspect: Suspect) -> None:
-        """Raise `UnsupportedError` if this kind of model cannot be scanned. Called before any training."""
+        """Raise `UnsupportedError` if this kind of model cannot be scanned. Called before training and scans."""
 
     def fit(self, features: np.ndarray, poisoned: np.ndarray) -> Scorer:
         """Learn a score from one fold's `Evidence.features`, a row for each model. Must be deterministic."""

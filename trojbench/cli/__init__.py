@@ -1,15 +1,16 @@
 """The command line. Commands import their work lazily, so that `--help` answers at once."""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import typer
 
 from trojbench.allocator import keep_freed_memory
 from trojbench.cli import benchmark, catalogue, scan, store
+from trojbench.cli.options import BAD_INPUT, JOBS_FAILED
 from trojbench.errors import InputError
-
-BAD_INPUT = 2
+from trojbench.failures import ExitCalledError, exits_as_errors
 
 app = typer.Typer(
     help="Benchmark backdoor attacks on image classifiers, and the detectors that find them.",
@@ -19,15 +20,19 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-app.command()(benchmark.run)
-app.command()(benchmark.sweep)
-app.command()(benchmark.evaluate)
-app.command()(scan.scan)
-app.command()(benchmark.leaderboard)
-app.command("list")(catalogue.list_methods)
-app.command()(catalogue.check)
-app.command()(scan.calibrate)
-app.command()(store.store)
+COMMANDS: dict[str, Callable[..., None]] = {
+    "run": benchmark.run,
+    "sweep": benchmark.sweep,
+    "evaluate": benchmark.evaluate,
+    "scan": scan.scan,
+    "leaderboard": benchmark.leaderboard,
+    "list": catalogue.list_methods,
+    "check": catalogue.check,
+    "calibrate": scan.calibrate,
+    "store": store.store,
+}
+for name, command in COMMANDS.items():
+    app.command(name)(exits_as_errors()(command))
 
 
 def main() -> None:
@@ -37,6 +42,6 @@ def main() -> None:
     keep_freed_memory()
     try:
         app()
-    except (InputError, OSError) as error:
+    except (InputError, OSError, ExitCalledError) as error:
         print(f"Error: {error}", file=sys.stderr)
-        sys.exit(BAD_INPUT)
+        sys.exit(JOBS_FAILED if isinstance(error, ExitCalledError) else BAD_INPUT)

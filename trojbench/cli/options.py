@@ -8,6 +8,9 @@ from typer import Option
 
 from trojbench.errors import InputError
 
+BAD_INPUT, JOBS_FAILED = 2, 4
+"""Exit codes."""
+
 Defenses = Annotated[
     list[str] | None, Option("--defense", metavar="D[,E]", help="Names, module:Class or file.py:Class.")
 ]

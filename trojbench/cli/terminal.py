@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from trojbench.cli.options import JOBS_FAILED
 from trojbench.harness.estimate import estimate_seconds
 from trojbench.harness.job import with_ancestors
 from trojbench.harness.runner import Results, Runner, check_out
@@ -21,7 +22,6 @@ from trojbench.report.formats import View
 from trojbench.report.progress import ProgressDisplay, duration
 from trojbench.report.publish import Report
 
-JOBS_FAILED = 4
 LONGEST_TABLE = 40
 ON_TERMINAL = ("attacks", "detection", "aiv", "comparisons")
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trojbench.api.defense import Suspect, ZooDefense
+from trojbench.api.defense import Defense, Suspect, ZooDefense
 from trojbench.errors import InputError
 from trojbench.findings import examine, finite_or_none
 from trojbench.harness.choice import Choice
@@ -41,8 +41,9 @@ class Scan(FollowUp):
         return self.stage, self.defense.label, self.model.family
 
     def run(self, context: Context) -> Result:
-        suspect = self.model.suspect(context, self.seed)
-        finding = examine(self.defense.method(), suspect)
+        defense, suspect = self.defense.method(), self.model.suspect(context, self.seed)
+        _check(defense, suspect)
+        finding = examine(defense, suspect)
         tensors = {f"features.{group}": row for group, row in finding.features.items()}
         if finding.trigger:
             labels = suspect.labels.tolist()
@@ -61,6 +62,11 @@ class Scan(FollowUp):
             "seconds": finding.seconds,
         }
         return Result(values, tensors)
+
+
+def _check(defense: Defense, suspect: Suspect) -> None:
+    """With a generator of its own, so that what a check draws does not change the result."""
+    defense.check(replace(suspect, rng=suspect.rng.clone_state()))
 
 
 def feature_groups(scans: Sequence[Job], store: Store) -> dict[str, np.ndarray]:
@@ -123,6 +129,8 @@ class Fit(Job):
         defense, started = self.defense.method(), time.perf_counter()
         learnt: Mapping[str, Tensor] = {}
         parts = {}
+        if isinstance(defense, ZooDefense):
+            _check(defense, self.subject.suspect(context, self.seed))
         seed_globals("fit", self.seed)
         if isinstance(defense, ZooDefense):
             zoo = _sharing_images(job.subject.suspect(context, self.seed) for job in self.training)

@@ -10,6 +10,7 @@ from trojbench import registry
 from trojbench.api.attack import Goal
 from trojbench.data.cache import Data, is_cached, prepare
 from trojbench.errors import InputError, UnsupportedError
+from trojbench.failures import refusals_only
 from trojbench.findings import make_suspect
 from trojbench.harness import recipes
 from trojbench.harness.backdoor import Backdoor
@@ -145,10 +146,11 @@ def _rehearse(experiment: Experiment, blueprint: Blueprint, victims: Sequence[Me
         assert isinstance(victim.model, Train) and victim.model.backdoor
         backdoor = victim.model.backdoor
         try:
-            task = backdoor.task()
-            backdoor.chosen(task)
-            if backdoor.seed == victims[0].record.seed and backdoor.stamp(task)(images).shape != images.shape:
-                raise InputError("its trigger changes the shape of the images")
+            with refusals_only():
+                task = backdoor.task()
+                backdoor.chosen(task)
+                if backdoor.seed == victims[0].record.seed and backdoor.stamp(task)(images).shape != images.shape:
+                    raise InputError("its trigger changes the shape of the images")
         except InputError as error:
             raise type(error)(f"{backdoor.attack.label}: {error.args[0]}.") from None
     if defenses:

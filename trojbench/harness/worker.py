@@ -1,16 +1,14 @@
 """What a worker does with the jobs that it is sent."""
 
 import time
-import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from threadpoolctl import threadpool_limits
 
 from trojbench import hardware, provenance
-from trojbench.errors import InputError
+from trojbench.failures import exits_as_errors, reason
 from trojbench.harness.job import Context, Job
 from trojbench.harness.store import Store
 from trojbench.training.reuse import release_graphs
@@ -36,7 +34,7 @@ def work(jobs: Sequence[Job], store: Store, device_name: str | None, threads: in
     started, threads_before = time.perf_counter(), torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        with threadpool_limits(1, user_api="blas"):
+        with exits_as_errors(), threadpool_limits(1, user_api="blas"):
             results = type(jobs[0]).run_together(jobs, Context(store, device))
         for job, result in zip(jobs, results, strict=True):
             record = {
@@ -61,9 +59,4 @@ def _explain(error: Exception) -> Outcome:
         return Outcome(failure=error.strerror, disk_full=True)
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
         return Outcome(failure="out of memory: try fewer --workers or a smaller recipe.batch", crowded=True)
-    if isinstance(error, InputError):
-        return Outcome(failure=str(error))
-    frames = traceback.extract_tb(error.__traceback__)
-    place = next(frame for frame in reversed(frames) if "/torch/" not in frame.filename)
-    message = str(error).strip().partition("\n")[0][:300]
-    return Outcome(failure=f"{type(error).__name__}: {message} ({Path(place.filename).name}, line {place.lineno})")
+    return Outcome(failure=reason(error))

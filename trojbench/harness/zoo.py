@@ -8,6 +8,7 @@ from typing import Any
 from trojbench import provenance, registry
 from trojbench.api.defense import Suspect, ZooDefense
 from trojbench.errors import InputError, unknown_name
+from trojbench.failures import refusals_only
 from trojbench.harness.analysis import Analysis, Exhibit
 from trojbench.harness.choice import Choice, choose, name_of
 from trojbench.harness.detect import Scan
@@ -88,7 +89,8 @@ def check_names(inspection: Inspection, choices: Iterable[Choice], other_owners:
 def check_defenses(defenses: Iterable[Choice], suspect: Suspect) -> None:
     for defense in defenses:
         try:
-            defense.method().check(suspect)
+            with refusals_only():
+                defense.method().check(suspect)
         except InputError as error:
             raise type(error)(f"{defense.label}: {error.args[0]}") from None
 

@@ -14,6 +14,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import nn
 
 from trojbench import hardware
+from trojbench.failures import Terminated
 from trojbench.training.modules import StandardTraining
 
 SMALL_MODEL_STRETCH = 32
@@ -91,6 +92,10 @@ def fit(members: Sequence[StandardTraining], after_epoch: Callable[[], None] = l
         )
         try:
             trainer.fit(Cohort(members, after_epoch), stretches)
-        except SystemExit:
+        except SystemExit as stop:
             # Lightning turns SIGTERM into a clean exit, and Ctrl-C into an exit that a notebook cannot tell apart.
-            raise (SystemExit(128 + signal.SIGTERM) if trainer.received_sigterm else KeyboardInterrupt()) from None
+            if trainer.received_sigterm:
+                raise Terminated(128 + signal.SIGTERM) from None
+            if isinstance(stop.__context__, KeyboardInterrupt):
+                raise KeyboardInterrupt from None
+            raise
