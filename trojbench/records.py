@@ -99,6 +99,10 @@ class Records(_Record):
     def defenses(self) -> list[str]:
         return list(dict.fromkeys(name for model in self.models for name in model.scans))
 
+    def identity(self, method: str) -> dict[str, Any]:
+        """All that decides a method's results."""
+        return {key: value for key, value in self.methods[method].items() if key != "changed"}
+
     def is_learnt(self, defense: str) -> bool:
         return any(model.scans[defense].fit for model in self.models if defense in model.scans)
 
@@ -143,24 +147,37 @@ def merge(zoos: Iterable[Records]) -> list[Records]:
         host.runs += [run for run in zoo.runs if run not in host.runs]
         known = {model.model: model for model in host.models}
         for model in zoo.models:
-            twin = known.get(model.model)
-            if twin is None or twin.failure:
-                known[model.model] = model.model_copy(deep=True)
-            else:
-                twin.scans |= {name: scan for name, scan in model.scans.items() if not _has_result(twin, name)}
-                twin.pruning = twin.pruning or model.pruning
+            own = model.model_copy(deep=True)
+            known[model.model] = _joined(known[model.model], own) if model.model in known else own
         host.models = list(known.values())
     return merged
 
 
-def _has_result(model: ModelRecord, defense: str) -> bool:
-    return defense in model.scans and model.scans[defense].status in ("ok", "inconclusive")
+def _joined(first: ModelRecord, second: ModelRecord) -> ModelRecord:
+    """All that two records hold of one model. Where both have a result, the first one's stands."""
+    if first.failure and not second.failure:
+        first, second = second, first
+    first.measures |= {name: value for name, value in second.measures.items() if name not in first.measures}
+    for name, scan in second.scans.items():
+        if name not in first.scans or (_has_result(scan) and not _has_result(first.scans[name])):
+            first.scans[name] = scan
+    pruned = {(point.method, point.ratio) for point in first.pruning}
+    first.pruning += [point for point in second.pruning if (point.method, point.ratio) not in pruned]
+    return first
+
+
+def _has_result(scan: ScanRecord) -> bool:
+    return scan.status in ("ok", "inconclusive")
 
 
 def _compatible(first: Records, second: Records) -> bool:
     if first.protocol != second.protocol:
         return False
-    if any(first.methods.get(name, method) != method for name, method in second.methods.items()):
+    if any(first.identity(name) != second.identity(name) for name in first.methods.keys() & second.methods.keys()):
+        return False
+    # The same files may be evaluated twice under different labels.
+    truths = {model.model: (model.attack, model.poisoned) for model in first.models}
+    if any(truths.get(model.model) not in (None, (model.attack, model.poisoned)) for model in second.models):
         return False
     # A control has one score for each detector, so two cross-validations over it cannot share a table.
     fits = {(model.model, name): scan.fit for model in first.models for name, scan in model.scans.items() if scan.fit}
