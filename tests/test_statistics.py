@@ -63,6 +63,11 @@ def test_one_sided_t_test():
     assert means.p_above([3], 2) is None
 
 
+def test_a_few_equal_values_prove_little():
+    assert means.p_above([7.98, 7.98], 2) == stats.binomtest(2, 2, alternative="greater").pvalue
+    assert means.p_differ([1, 1, 1], [0.99, 0.99, 0.99]) == pytest.approx(stats.fisher_exact([[3, 0], [0, 3]]).pvalue)
+
+
 def test_best_cells_follow_welchs_test():
     samples = {"a": [0.99, 0.98, 0.97], "b": [0.99, 0.93, 0.97], "c": [0.5, 0.52, 0.51]}
     assert means.p_differ(samples["a"], samples["b"]) == pytest.approx(
@@ -70,6 +75,7 @@ def test_best_cells_follow_welchs_test():
     )
     assert means.best(samples) == {"a", "b"}
     assert means.best({"a": [1, 1], "b": [1, 1]}) == set()
+    assert means.best(samples | {"lone": [1.0]}) == set()
 
 
 @given(scores, scores)
@@ -77,17 +83,6 @@ def test_auc_and_curve_match_scikit_learn(clean, poisoned):
     values, labels = labelled(clean, poisoned)
     assert roc.auc(values, labels) == pytest.approx(roc_auc_score(labels, values))
     assert np.allclose(roc.curve(values, labels), roc_curve(labels, values, drop_intermediate=False)[:2])
-    weights = np.arange(len(values)) % 3 + 1
-    expected = roc_auc_score(labels, values, sample_weight=weights)
-    assert roc.weighted_auc(values, labels, weights[None])[0] == pytest.approx(expected)
-
-
-def test_auc_interval_covers_the_truth_and_stays_open_at_one():
-    rng, truth = np.random.default_rng(0), stats.norm.cdf(1.5 / np.sqrt(2))
-    areas = [roc.auc(*labelled(rng.normal(size=20), rng.normal(1.5, size=20))) for _ in range(500)]
-    intervals = np.array([roc.auc_interval(area, 20, 20) for area in areas])
-    assert 0.93 < ((intervals[:, 0] <= truth) & (truth <= intervals[:, 1])).mean() < 0.99
-    assert 0.5 < roc.auc_interval(1, 5, 5)[0] < roc.auc_interval(1, 50, 50)[0] < 1
 
 
 def test_threshold_gives_about_five_percent_false_positives():
@@ -123,8 +118,12 @@ def test_an_auc_below_half_is_not_flipped():
 def test_paired_comparison_cancels_what_detectors_share():
     rng = np.random.default_rng(0)
     clean, poisoned = ([{"a": s, "b": 2 * s, "coin": rng.normal()} for s in rng.normal(m, size=30)] for m in (0, 2))
+    for models in (clean, poisoned):
+        for model, other in zip(models, reversed(models), strict=True):
+            model["unpaired"] = other["a"]
     rows = {(row["defense"], row["rival"]): row for row in detection.comparison_rows(zoo_of(clean, poisoned))}
-    assert rows["a", "b"]["low"] == rows["a", "b"]["high"] == 0
+    assert rows["a", "b"]["difference"] == 0 and rows["a", "unpaired"]["difference"] == pytest.approx(0)
+    assert 0 < rows["a", "b"]["high"] < 0.9 * rows["a", "unpaired"]["high"]
     assert 0 < rows["a", "coin"]["low"] < rows["a", "coin"]["difference"] < rows["a", "coin"]["high"]
 
 

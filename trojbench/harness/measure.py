@@ -16,6 +16,7 @@ SAMPLE = 128
 @dataclass(frozen=True, eq=False)
 class Measure(FollowUp):
     stage = "measure"
+    version = 2
 
     model: Train
     control: Train | None = None
@@ -52,7 +53,9 @@ class Measure(FollowUp):
         values["asr"], answers = metrics.attack_success(model, stamp, task, images, labels, device)
         values["asr_clean"], _ = metrics.attack_success(control, stamp, task, images, labels, device)
         values["flip_rate"] = float((answers != logits.argmax(1)[eligible]).float().mean())
-        twin_gap = logits.softmax(1) - outputs(control, images, device).softmax(1)
+        control_logits = outputs(control, images, device)
+        values["asr_no_trigger"] = metrics.target_rate(control_logits[eligible], task, labels[eligible])
+        twin_gap = logits.softmax(1) - control_logits.softmax(1)
         values["twin_mse"] = float(twin_gap.square().mean())
         if self.model.trains:
             values["rate"], values["base"] = backdoor.attack.method().rate_and_base(task)

@@ -19,6 +19,11 @@ def accuracy(logits: Tensor, labels: Tensor) -> float:
     return float(multiclass_accuracy(logits.argmax(1), labels, logits.shape[1], average="micro"))
 
 
+def target_rate(logits: Tensor, task: Task, labels: Tensor) -> float | None:
+    """The share of these eligible images that get the attacker's label."""
+    return accuracy(logits, task.relabel(labels)) if len(labels) else None
+
+
 def attack_success(
     model: nn.Module, stamp: nn.Module, task: Task, images: Tensor, labels: Tensor, device: torch.device
 ) -> tuple[float | None, Tensor]:
@@ -27,7 +32,7 @@ def attack_success(
     if not len(rows):
         return None, rows
     logits = outputs(nn.Sequential(stamp, model).forward, images, device, rows)
-    return accuracy(logits, task.relabel(labels[rows])), logits.argmax(1)
+    return target_rate(logits, task, labels[rows]), logits.argmax(1)
 
 
 def pgd_accuracy(model: nn.Module, images: Tensor, labels: Tensor, radius: float, device: torch.device) -> float:

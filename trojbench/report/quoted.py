@@ -7,9 +7,10 @@ from typing import Any
 import pandas as pd
 
 from trojbench.errors import InputError
+from trojbench.report.digits import with_interval, with_spread
 from trojbench.report.formats import Cell, View
 from trojbench.report.publish import Section, slug
-from trojbench.report.views import with_interval, with_spread
+from trojbench.stats.roc import CHANCE
 
 COLUMNS = ("paper", "table", "dataset", "arch", "training", "goal", "attack", "defense", "measure", "value", "sd")
 HEADER = ["Table", "Setting", "Attack", "Defense", "Measure", "Quoted", "Measured", "Measured on"]
@@ -36,7 +37,7 @@ def _beside(quote: Any, section: Section) -> Iterator[list[Cell]]:
     for row in table.to_dict("records"):
         if (row["attack"], row.get("defense", "")) == (quote.attack, quote.defense) and quote.measure in row:
             if quote.measure == "auc":
-                ours = with_interval(row["auc"], row["auc_low"], row["auc_high"])
+                ours = with_interval(row["auc"], row["auc_low"], row["auc_high"], CHANCE)
             else:
                 ours = with_spread(row[quote.measure], row.get(f"{quote.measure}_sd"))
             texts = quote.table, section.zoo.name, quote.attack, quote.defense, quote.measure.upper()

@@ -7,11 +7,14 @@ from typing import Any
 import pandas as pd
 
 from trojbench.records import Records
+from trojbench.report.digits import number, percent
 from trojbench.report.views import Tables, ranked_detection
 from trojbench.stats.chance import LEAST_GAIN
 from trojbench.stats.detection import ALL
+from trojbench.stats.roc import CHANCE
 
-NOTABLE_ASR_ON_CONTROL = 0.2
+NOTABLE_LIFT_ON_CONTROL = 0.2
+"""How far a trigger must raise the share of images that a control sends to the target."""
 NOTABLE_ACC_LOSS = 0.02
 FEW_ROWS = 8
 
@@ -26,11 +29,12 @@ def read(zoo: Records, tables: Tables) -> list[str]:
 
 def _attack(row: Any) -> Iterator[str]:
     if pd.notna(row.asr):
-        sentence = (
-            f"{row.attack} misleads on {row.asr:.0%} of triggered images, against {row.asr_clean:.0%} with no poisoning"
-        )
-        if row.asr_clean >= NOTABLE_ASR_ON_CONTROL:
-            sentence += ", so the trigger is partly an adversarial example"
+        sentence = f"{row.attack} misleads on {percent(row.asr)} of triggered images"
+        sentence += f", against {percent(row.asr_clean)} with no poisoning"
+        if pd.notna(row.asr_no_trigger):
+            sentence += f" and {percent(row.asr_no_trigger)} with no trigger either"
+            if row.asr_clean - row.asr_no_trigger >= NOTABLE_LIFT_ON_CONTROL:
+                sentence += ", so the trigger is partly an adversarial example"
         if pd.notna(row.acc_control) and row.acc_control - row.acc > NOTABLE_ACC_LOSS:
             sentence += f"; it costs {100 * (row.acc_control - row.acc):.1f} points of accuracy"
         yield f"{sentence}."
@@ -40,13 +44,14 @@ def _detector(row: Any) -> str:
     subject = f"{row.defense} on {'all attacks' if row.attack == ALL else row.attack}"
     if pd.isna(row.auc):
         return f"{subject}: no AUC ({row.note})."
-    if row.auc_low > 0.5:
+    low, high = (number(end, 2, apart_from=CHANCE) for end in (row.auc_low, row.auc_high))
+    if float(low) > CHANCE:
         verdict = "is above 0.5: better than chance"
-    elif row.auc_high < 0.5:
+    elif float(high) < CHANCE:
         verdict = "is below 0.5: it ranks clean models as the more suspicious"
     else:
         verdict = "includes 0.5: no evidence that it beats chance"
-    return f"{subject}: AUC {row.auc:.2f}. The interval, {row.auc_low:.2f} to {row.auc_high:.2f}, {verdict}."
+    return f"{subject}: AUC {number(row.auc, 2)}. The interval, {low} to {high}, {verdict}."
 
 
 def _troubles(zoo: Records) -> Iterator[str]:

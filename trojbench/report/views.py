@@ -6,30 +6,24 @@ from typing import Any
 import pandas as pd
 
 from trojbench.records import Records
+from trojbench.report.digits import number, p_value, with_interval, with_spread
 from trojbench.report.formats import Cell, View
 from trojbench.reproduce import reproduce
 from trojbench.stats import means
 from trojbench.stats.attacks import measured, victims_of
 from trojbench.stats.detection import ALL
+from trojbench.stats.roc import CHANCE
 
 Tables = Mapping[str, pd.DataFrame]
 Column = Callable[[Any], str]
 
 
-def number(value: Any, digits: int = 3) -> str:
-    return "" if pd.isna(value) else f"{round(value, digits) + 0:.{digits}f}"
-
-
-def with_spread(mean: Any, spread: Any, digits: int = 3) -> str:
-    return number(mean, digits) + ("" if pd.isna(spread) else f" ± {number(spread, digits)}")
-
-
-def with_interval(value: Any, low: Any, high: Any) -> str:
-    return "" if pd.isna(value) else f"{number(value, 2)} [{number(low, 2)}, {number(high, 2)}]"
-
-
 def _auc(row: Any) -> str:
-    return with_interval(row.auc, row.auc_low, row.auc_high)
+    return with_interval(row.auc, row.auc_low, row.auc_high, CHANCE)
+
+
+def _counts(row: Any) -> str:
+    return f"{row.n_poisoned}/{row.n_clean}"
 
 
 def _text(value: Any) -> str:
@@ -74,11 +68,14 @@ def attack_view(tables: Tables) -> View:
         "Controls' ACC": lambda row: number(row.acc_control),
         "ASR": lambda row: with_spread(row.asr, row.asr_sd),
         "ASR on control": lambda row: number(row.asr_clean),
+        "Without trigger": lambda row: number(row.asr_no_trigger),
         "ACC under PGD": lambda row: number(row.acc_pgd),
         "Failed implants": lambda row: str(row.failed_implants or ""),
         "Failed jobs": lambda row: str(row.failed or ""),
     }
     note = "Mean ± SD over models. ASR on control is the same trigger's success on the clean model with the same seed."
+    if tables["attacks"].asr_no_trigger.notna().any():
+        note += " Without trigger is how often that model gives the attacker's label anyway."
     return listing("attacks", "Attacks", note, tables["attacks"], columns)
 
 
@@ -105,7 +102,7 @@ def detection_view(tables: Tables) -> View:
     columns: dict[str, Column] = {
         "Attack": lambda row: row.attack,
         "Defense": lambda row: row.defense,
-        "Poisoned/clean": lambda row: f"{row.n_poisoned}/{row.n_clean}",
+        "Poisoned/clean": _counts,
         "AUC [95%]": _auc,
         "Accuracy": lambda row: number(row.accuracy, 2),
         "TPR": lambda row: number(row.tpr, 2),
@@ -133,7 +130,7 @@ def ranking_view(tables: Tables) -> View:
 def aiv_view(tables: Tables) -> View:
     def text(row: Any) -> str:
         dagger = "†" if row.p_value is not None and row.p_value < means.SIGNIFICANCE else ""
-        test = "" if pd.isna(row.p_value) else ", p<0.001" if row.p_value < 0.001 else f", p={row.p_value:.3f}"
+        test = "" if pd.isna(row.p_value) else f", {p_value(row.p_value, means.SIGNIFICANCE)}"
         return with_spread(row.aiv, row.aiv_sd, 2) + f"{dagger} (n={row.n}{test})"
 
     note = "Mean ± SD. † marks a mean above 2 by a one-sided t-test at 5%. A defender does not know the true target."
@@ -146,11 +143,12 @@ def comparison_view(tables: Tables) -> View:
         "Attack": lambda row: row.attack,
         "Defense": lambda row: row.defense,
         "Against": lambda row: row.rival,
-        "Difference in AUC [95%]": lambda row: with_interval(row.difference, row.low, row.high),
+        "Poisoned/clean": _counts,
+        "Difference in AUC [95%]": lambda row: with_interval(row.difference, row.low, row.high, 0),
     }
     table = tables["comparisons"]
     table = table[table.attack == ALL] if len(table) > 30 and (table.attack == ALL).any() else table
-    note = "On the same models; the interval resamples groups of related models."
+    note = "On the models that both scanned. Related models count as one in the interval."
     return listing("comparisons", "Paired comparisons", note, table, columns)
 
 

@@ -28,6 +28,9 @@ def attack_rows(zoo: Records) -> Iterator[Row]:
             values = measured(trained, measure)
             row |= {measure: means.mean(values), f"{measure}_sd": means.spread(values)}
         row |= {measure: means.mean(measured(trained, measure)) for measure in AVERAGED}
+        # Older records lack it, and a mean over some of the models could not be set against `asr_clean`.
+        if len(base_rates := measured(trained, "asr_no_trigger")) == len(measured(trained, "asr_clean")):
+            row["asr_no_trigger"] = means.mean(base_rates)
         row |= {name: trained[0].measures.get(name) for name in ("rate", "base") if trained}
         changed = zoo.methods.get(attack, {}).get("changed", {})
         yield row | {

@@ -1,9 +1,9 @@
 """The detection statistics of one zoo."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import combinations
+from itertools import combinations, groupby
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from trojbench.records import ModelRecord, Records, ScanRecord
 from trojbench.stats import means, roc
 from trojbench.stats.anomaly import OUTLIER_INDEX
 from trojbench.stats.folds import assign_folds
+from trojbench.stats.intervals import AucEstimate, difference_interval
 
 ALL = "all"
 Row = dict[str, Any]
@@ -35,6 +36,10 @@ class Trial:
         return np.array([model.poisoned for model in self.models], dtype=bool)
 
     @cached_property
+    def groups(self) -> np.ndarray:
+        return np.array([model.group for model in self.models])
+
+    @cached_property
     def obstacle(self) -> str | None:
         """Why there is no AUC."""
         if not self.poisoned.any():
@@ -52,6 +57,20 @@ class Trial:
     def scores(self, part: str | None = None) -> np.ndarray:
         return ranked([scan.parts.get(part) if part else scan.score for scan in self.scans])
 
+    @cached_property
+    def estimate(self) -> AucEstimate:
+        return AucEstimate(self.scores(), self.poisoned, self.groups)
+
+    @property
+    def counts(self) -> Row:
+        return {"n_clean": int((~self.poisoned).sum()), "n_poisoned": int(self.poisoned.sum())}
+
+    def shared_with(self, other: "Trial") -> "Trial":
+        """On the models that both detectors scanned, which in merged records may be fewer."""
+        names = {model.model for model in other.models}
+        shared = [model for model in self.models if model.model in names]
+        return self if len(shared) == len(self.models) else replace(self, models=shared)
+
 
 def ranked(scores: Sequence[float | None]) -> np.ndarray:
     return np.array([-np.inf if score is None else score for score in scores])
@@ -68,16 +87,19 @@ def trials(zoo: Records) -> Iterator[Trial]:
         victims = [model for model in zoo.models if model.poisoned and attack in (model.attack, ALL)]
         for defense in zoo.defenses:
             models = [model for model in (*victims, *controls_for(zoo, victims)) if defense in model.scans]
+            # A run that was too small to cross-validate has no scores to add to those of a larger one.
+            if any(model.scans[defense].status == "ok" for model in models):
+                models = [model for model in models if model.scans[defense].status != "skipped"]
             left_out = sum(model.poisoned and not model.admitted for model in models)
             # In merged records a detector may have met only some attacks; its `all` would not be comparable.
             if {model.attack for model in models if model.poisoned} == {model.attack for model in victims}:
                 yield Trial(attack, defense, [model for model in models if model.admitted], left_out)
 
 
-def _with_interval(scores: np.ndarray, poisoned: np.ndarray) -> Row:
-    area = roc.auc(scores, poisoned)
-    low, high = roc.auc_interval(area, int((~poisoned).sum()), int(poisoned.sum()))
-    return {"auc": area, "auc_low": low, "auc_high": high}
+def _with_interval(scores: np.ndarray, trial: Trial) -> Row:
+    estimate = AucEstimate(scores, trial.poisoned, trial.groups)
+    low, high = estimate.interval
+    return {"auc": estimate.value, "auc_low": low, "auc_high": high}
 
 
 def detection_rows(zoo: Records) -> Iterator[Row]:
@@ -89,15 +111,14 @@ def detection_rows(zoo: Records) -> Iterator[Row]:
             row: Row = {
                 "attack": trial.attack,
                 "defense": f"{trial.defense}/{part}" if part else trial.defense,
-                "n_clean": int((~poisoned).sum()),
-                "n_poisoned": int(poisoned.sum()),
+                **trial.counts,
                 "failed": int(np.isinf(scores).sum()) - sum(scan.status == "skipped" for scan in trial.scans),
                 "seconds": means.mean([scan.seconds for scan in trial.scans if scan.seconds is not None]),
                 "left_out": trial.left_out,
                 "note": trial.obstacle,
             }
             if not trial.obstacle:
-                row |= _with_interval(scores, poisoned) | _accuracy_floor(trial)
+                row |= _with_interval(scores, trial) | _accuracy_floor(trial)
                 row |= _rates(scores, poisoned, np.array([fold_of[model.model] for model in trial.models]))
                 row |= {} if part else _class_rates(trial)
             yield row
@@ -147,29 +168,24 @@ def unseen_rows(zoo: Records) -> Iterator[Row]:
     for trial in trials(zoo):
         if not trial.obstacle and any(trial.attack in scan.unseen for scan in trial.scans):
             scores = ranked([scan.unseen.get(trial.attack) for scan in trial.scans])
-            yield {"attack": trial.attack, "defense": trial.defense, **_with_interval(scores, trial.poisoned)}
+            yield {"attack": trial.attack, "defense": trial.defense, **_with_interval(scores, trial)}
 
 
 def comparison_rows(zoo: Records) -> Iterator[Row]:
-    """Differences in AUC between detectors that scanned the same models, from one resampling of those models."""
-    rivals: dict[tuple[str, tuple[str, ...]], list[Trial]] = {}
-    for trial in trials(zoo):
-        if not trial.obstacle:
-            rivals.setdefault((trial.attack, tuple(model.model for model in trial.models)), []).append(trial)
-    for (attack, _), same_models in rivals.items():
-        groups, poisoned = np.array([model.group for model in same_models[0].models]), same_models[0].poisoned
-        if len(same_models) < 2 or min(len(set(groups[kind])) for kind in (poisoned, ~poisoned)) < 2:
-            continue
-        weights = np.vstack([np.ones(len(groups)), roc.bootstrap_weights(groups, poisoned)])
-        areas = {trial.defense: roc.weighted_auc(trial.scores(), poisoned, weights) for trial in same_models}
-        for first, second in combinations(areas, 2):
-            observed, *resampled = areas[first] - areas[second]
-            low, high = np.quantile(resampled, [0.025, 0.975])
+    """Differences in AUC between detectors, on the models that both scanned."""
+    scored = (trial for trial in trials(zoo) if not trial.obstacle)
+    for attack, rivals in groupby(scored, key=lambda trial: trial.attack):
+        for one, other in combinations(rivals, 2):
+            first, second = one.shared_with(other), other.shared_with(one)
+            if min(len(set(first.groups[kind])) for kind in (first.poisoned, ~first.poisoned)) < 2:
+                continue
+            low, high = difference_interval(first.estimate, second.estimate)
             yield {
                 "attack": attack,
-                "defense": first,
-                "rival": second,
-                "difference": observed,
+                "defense": first.defense,
+                "rival": second.defense,
+                "difference": first.estimate.value - second.estimate.value,
                 "low": low,
                 "high": high,
+                **first.counts,
             }

@@ -22,7 +22,9 @@ def p_above(values: Sequence[float], level: float) -> float | None:
     if len(values) < 2:
         return None
     excess, error = np.mean(values) - level, np.std(values, ddof=1) / math.sqrt(len(values))
-    return float(stdtr(len(values) - 1, -excess / error)) if error else float(excess <= 0)
+    if error < 1e-12:  # Equal values have no t statistic, and a few of them prove little: use the sign test.
+        return 0.5 ** len(values) if excess > 0 else 1.0
+    return float(stdtr(len(values) - 1, -excess / error))
 
 
 def p_differ(first: Sequence[float], second: Sequence[float]) -> float:
@@ -30,15 +32,15 @@ def p_differ(first: Sequence[float], second: Sequence[float]) -> float:
     sizes = np.array([len(first), len(second)])
     errors = np.array([np.var(first, ddof=1), np.var(second, ddof=1)]) / sizes
     gap = abs(np.mean(first) - np.mean(second))
-    if errors.sum() < 1e-24:
-        return float(gap < 1e-12)
+    if errors.sum() < 1e-24:  # No t statistic, so use the permutation test.
+        return 1.0 if gap < 1e-12 else 2 / math.comb(len(first) + len(second), len(first))
     freedom = errors.sum() ** 2 / (errors**2 / (sizes - 1)).sum()
     return float(2 * stdtr(freedom, -gap / math.sqrt(errors.sum())))
 
 
 def best(samples: Mapping[str, Sequence[float]]) -> set[str]:
-    """The highest mean and all that a t-test cannot tell from it; nothing if that is every sample."""
-    testable = {name: values for name, values in samples.items() if len(values) > 1}
-    top = max(testable.values(), key=lambda values: float(np.mean(values)), default=[])
+    """The highest mean and all that a t-test cannot tell from it; nothing if that is every sample, or has no test."""
+    top = max(filter(len, samples.values()), key=lambda values: (float(np.mean(values)), len(values)), default=[])
+    testable = {name: values for name, values in samples.items() if min(len(values), len(top)) > 1}
     leaders = {name for name, values in testable.items() if p_differ(values, top) >= SIGNIFICANCE}
     return leaders if len(leaders) < len(testable) else set()

@@ -3,38 +3,22 @@
 import math
 
 import numpy as np
-from scipy.optimize import brentq
 
-Z_95 = 1.959964
+CHANCE = 0.5
 FALSE_POSITIVE_RATE = 0.05
-RESAMPLES = 2000
 
 
-def weighted_auc(scores: np.ndarray, poisoned: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The AUC under each row of weights on the models. Ties count half."""
-    order = np.argsort(scores[~poisoned])
-    clean, attacked = scores[~poisoned][order], scores[poisoned]
-    below = np.pad(weights[:, ~poisoned][:, order].cumsum(1), ((0, 0), (1, 0)))
-    wins = (
-        below[:, np.searchsorted(clean, attacked, "left")] + below[:, np.searchsorted(clean, attacked, "right")]
-    ) / 2
-    return (wins * weights[:, poisoned]).sum(1) / (below[:, -1] * weights[:, poisoned].sum(1))
+def placements(scores: np.ndarray, poisoned: np.ndarray) -> np.ndarray:
+    """For each model, the share of the other kind's models against which it is rightly ranked. Ties count half."""
+    right = np.empty(len(scores))
+    for kind, sign in ((poisoned, 1), (~poisoned, -1)):
+        own, others = sign * scores[kind], np.sort(sign * scores[~kind])
+        right[kind] = (np.searchsorted(others, own, "left") + np.searchsorted(others, own, "right")) / (2 * len(others))
+    return right
 
 
 def auc(scores: np.ndarray, poisoned: np.ndarray) -> float:
-    return float(weighted_auc(scores, poisoned, np.ones((1, len(scores))))[0])
-
-
-def auc_interval(estimate: float, clean: int, poisoned: int) -> tuple[float, float]:
-    """Newcombe's 95% score interval. Unlike a bootstrap, it does not collapse at an AUC of 1."""
-    others = (clean + poisoned) / 2 - 1
-
-    def excess(true: float) -> float:
-        inflation = 1 + others * (1 - true) / (2 - true) + others * true / (1 + true)
-        return abs(estimate - true) - Z_95 * math.sqrt(true * (1 - true) * inflation / (clean * poisoned))
-
-    inside = min(max(estimate, 1e-9), 1 - 1e-9)
-    return brentq(excess, 0, inside) if estimate > 0 else 0.0, brentq(excess, inside, 1) if estimate < 1 else 1.0
+    return float(placements(scores, poisoned)[poisoned].mean())
 
 
 def threshold(controls: np.ndarray) -> float:
@@ -52,14 +36,6 @@ def cross_flags(scores: np.ndarray, poisoned: np.ndarray, folds: np.ndarray) -> 
             return None
         flags[folds == fold] = scores[folds == fold] > threshold(controls)
     return flags
-
-
-def bootstrap_weights(groups: np.ndarray, poisoned: np.ndarray) -> np.ndarray:
-    """How often each model is drawn, in each resample of whole groups that has both kinds of model."""
-    names, members = np.unique(groups, return_inverse=True)
-    draws = np.random.default_rng(0).integers(len(names), size=(RESAMPLES, len(names)))
-    weights = np.stack([np.bincount(draw, minlength=len(names)) for draw in draws])[:, members]
-    return weights[weights[:, poisoned].any(1) & weights[:, ~poisoned].any(1)]
 
 
 def curve(scores: np.ndarray, poisoned: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -20,10 +20,7 @@ def _model_rows(zoo: Records) -> Iterator[Row]:
 
 def _score_rows(zoo: Records) -> Iterator[Row]:
     # Each detector's settings are popped, so they stand on its first row only and the table stays small.
-    settings = {
-        name: json.dumps({k: v for k, v in method.items() if k != "changed"}, sort_keys=True, separators=(",", ":"))
-        for name, method in zoo.methods.items()
-    }
+    settings = {name: json.dumps(zoo.identity(name), sort_keys=True, separators=(",", ":")) for name in zoo.methods}
     for model in zoo.models:
         for defense, scan in model.scans.items():
             row = {"model": model.model, "attack": model.attack, "poisoned": int(model.poisoned)}
@@ -39,12 +36,13 @@ TABLES: dict[str, tuple[Callable[[Records], Iterator[Row]], str]] = {
     "models": (
         _model_rows,
         "model attack seed source target acc asr asr_clean train_seconds acc_pgd l2 linf psnr ssim twin_mse flip_rate "
-        "rate base poisoned_images tuned admitted failure hardware",
+        "rate base poisoned_images tuned admitted failure hardware asr_no_trigger",
     ),
     "attacks": (
         attacks.attack_rows,
         "attack dataset arch training goal n acc acc_sd asr asr_sd asr_clean acc_control acc_pgd failed "
-        "failed_implants l2 linf psnr ssim twin_mse flip_rate rate base poisoned_images settings command",
+        "failed_implants l2 linf psnr ssim twin_mse flip_rate rate base poisoned_images settings command "
+        "asr_no_trigger",
     ),
     "scores": (
         _score_rows,
@@ -56,7 +54,7 @@ TABLES: dict[str, tuple[Callable[[Records], Iterator[Row]], str]] = {
         "target_named index_tpr index_fpr auc_from_acc left_out note command",
     ),
     "aiv": (detection.aiv_rows, "attack defense n aiv aiv_sd p_value command"),
-    "comparisons": (detection.comparison_rows, "attack defense rival difference low high"),
+    "comparisons": (detection.comparison_rows, "attack defense rival difference low high n_clean n_poisoned"),
     "unseen": (detection.unseen_rows, "attack defense auc auc_low auc_high command"),
     "pruning": (attacks.pruning_rows, "attack method ratio n acc acc_sd asr asr_sd"),
 }
@@ -66,7 +64,7 @@ def zoo_tables(zoo: Records) -> dict[str, pd.DataFrame]:
     tables = {}
     for name, (make_rows, columns) in TABLES.items():
         rows = list(make_rows(zoo))
-        if columns.endswith("command"):
+        if "command" in columns.split():
             rows = [row | {"command": reproduce(zoo, row["attack"], row.get("defense"))} for row in rows]
         table = pd.DataFrame(rows, columns=columns.split())
         tables[name] = table.astype({column: "Int64" for column in WHOLE_NUMBERS if column in table})
