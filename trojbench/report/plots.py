@@ -7,22 +7,23 @@ import numpy as np
 import pandas as pd
 from matplotlib import rc_context
 from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 
 from trojbench.records import Records
 from trojbench.report.page import figure_png
-from trojbench.report.views import Tables, attack_order, ranked_detection
+from trojbench.report.views import Tables, attack_order, missing_aucs, ranked_detection
 from trojbench.stats import roc
 from trojbench.stats.detection import ALL, trials
 
 LINES = ("-", "--", ":")
 
 
-def zoo_plots(zoo: Records, tables: Tables) -> dict[str, bytes]:
-    """PNG files by caption."""
+def zoo_plots(zoo: Records, tables: Tables) -> dict[str, dict[str, bytes]]:
+    """PNG files by the name of the view that they stand with, and by caption."""
     # Names are text, whatever dollar signs they hold.
     with rc_context({"text.parse_math": False, "font.size": 9}):
-        figures = (*heat_map(tables), *_roc_curves(zoo), *_pruning_curves(tables["pruning"]))
-        return {caption: figure_png(figure) for caption, figure in figures}
+        plots = {"auc": heat_map(tables), "detection": _roc_curves(zoo), "pruning": _pruning_curves(tables["pruning"])}
+        return {view: {caption: figure_png(figure) for caption, figure in figures} for view, figures in plots.items()}
 
 
 def heat_map(tables: Tables) -> Iterator[tuple[str, Figure]]:
@@ -39,7 +40,10 @@ def heat_map(tables: Tables) -> Iterator[tuple[str, Figure]]:
     for (row, column), area in np.ndenumerate(areas.to_numpy()):
         if math.isfinite(area):
             axes.text(column, row, f"{area:.2f}", ha="center", va="center", color="w" if abs(area - 0.5) > 0.3 else "k")
-    yield "AUC of each detector on each attack. White is chance.", figure
+        else:
+            axes.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, fc="0.75", ec="0.62", hatch="///", linewidth=0))
+            axes.text(column, row, "n/a", ha="center", va="center")
+    yield " ".join(["AUC of each detector on each attack. White is chance.", *missing_aucs(table)]), figure
 
 
 def _roc_curves(zoo: Records) -> Iterator[tuple[str, Figure]]:

@@ -65,7 +65,7 @@ class Section:
         trained = f", {epochs} epochs on {' and '.join(self.hardware) or 'no machine'}" if epochs else ""
         return f"{poisoned} poisoned and {len(self.zoo.models) - poisoned} clean models{trained}"
 
-    def plots(self) -> dict[str, bytes]:
+    def plots(self) -> dict[str, dict[str, bytes]]:
         from trojbench.report.plots import zoo_plots
 
         return zoo_plots(self.zoo, self.tables)

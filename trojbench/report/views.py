@@ -1,6 +1,6 @@
 """The tables of numbers, laid out for reading."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -58,6 +58,24 @@ def ranked_detection(tables: Tables) -> pd.DataFrame:
     overall = table[table.attack == ALL] if (table.attack == ALL).any() else table
     merit = table.defense.map(overall.groupby("defense").auc.mean()).astype(float).round(9)
     return table.loc[merit.sort_values(ascending=False, kind="stable").index]
+
+
+def missing_aucs(table: pd.DataFrame) -> Iterator[str]:
+    """Why some cells of the detectors by attacks have no AUC."""
+    rows = {(row.defense, row.attack): row for row in table.itertuples()}
+    detectors = list(table.defense.unique())
+    gaps: dict[tuple[str, str], list[str]] = {}
+    for attack in attack_order(table):
+        for defense in detectors:
+            if (row := rows.get((defense, attack))) is None:
+                gaps.setdefault((attack, "not run on every attack" if attack == ALL else "not run"), []).append(defense)
+            elif pd.isna(row.auc):
+                gaps.setdefault((attack, _text(row.note).rstrip(".")), []).append(defense)
+    attacks: dict[tuple[str, str], list[str]] = {}
+    for (attack, reason), names in gaps.items():
+        attacks.setdefault(("" if names == detectors else f" for {', '.join(names)}", reason), []).append(attack)
+    for (whose, reason), names in attacks.items():
+        yield f"No AUC{whose} on {', '.join(names)}: {reason}."
 
 
 def attack_view(tables: Tables) -> View:
@@ -123,8 +141,9 @@ def detection_view(tables: Tables) -> View:
 
 
 def ranking_view(tables: Tables) -> View:
-    note = "AUC with its 95% interval; the best detector first."
-    return matrix("auc", "Detectors by attack", note, ranked_detection(tables), _auc)
+    table = ranked_detection(tables)
+    note = " ".join(["AUC with its 95% interval; the best detector first.", *missing_aucs(table)])
+    return matrix("auc", "Detectors by attack", note, table, _auc)
 
 
 def aiv_view(tables: Tables) -> View:
@@ -157,8 +176,29 @@ def unseen_view(tables: Tables) -> View:
     return matrix("unseen", "Leave one attack out", note, tables["unseen"], _auc)
 
 
+def pruning_view(tables: Tables) -> View:
+    columns: dict[str, Column] = {
+        "Attack": lambda row: row.attack,
+        "Method": lambda row: row.method,
+        "Share pruned": lambda row: f"{row.ratio:g}",
+        "n": lambda row: str(row.n),
+        "ACC": lambda row: with_spread(row.acc, row.acc_sd),
+        "ASR": lambda row: with_spread(row.asr, row.asr_sd),
+    }
+    return listing("pruning", "Pruning", "Mean ± SD over the poisoned models.", tables["pruning"], columns)
+
+
 def zoo_views(tables: Tables) -> list[View]:
-    makers = (attack_view, trigger_view, ranking_view, detection_view, aiv_view, comparison_view, unseen_view)
+    makers = (
+        attack_view,
+        trigger_view,
+        ranking_view,
+        detection_view,
+        aiv_view,
+        comparison_view,
+        unseen_view,
+        pruning_view,
+    )
     return [view for view in (make(tables) for make in makers) if view.rows]
 
 
