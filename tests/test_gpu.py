@@ -1,11 +1,18 @@
 """Skipped without a GPU."""
 
+import gc
+
 import pytest
 import torch
+from torch import nn
+from torchvision.ops import StochasticDepth
 
-from trojbench import registry
+from trojbench import hardware, registry
 from trojbench.harness.job import Context
 from trojbench.training.cohort import fit
+from trojbench.training.feed import Feed
+from trojbench.training.modules import StandardTraining
+from trojbench.training.recipe import Recipe
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
@@ -32,16 +39,43 @@ def test_graphs_match_the_plain_path(bench, monkeypatch, attack, training):
         assert (member.model(images).softmax(1) - plain.model(images).softmax(1)).abs().max() < TOLERANCE
 
 
-@pytest.mark.parametrize("training", ["standard", "pgd"])
-def test_a_reused_graph_matches_a_new_one(bench, monkeypatch, training):
-    context = Context(bench.store, torch.device("cuda:0"))
-    settings = {"arch": "lenet5", "models": 3, "epochs": 6, "training": training, "recipe.crop": 1, "recipe.lr": 0.001}
-    jobs = [member.model for member in bench.plan(**settings).members]
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
-    fresh = [job.run(context).tensors for job in jobs]
-    monkeypatch.setenv("TROJBENCH_CUDA_GRAPHS", "reuse")
-    for job, expected in zip(jobs, fresh, strict=True):
-        torch.testing.assert_close(job.run(context).tensors, expected, atol=1e-3, rtol=0)
+def with_dropout(seed, graphed):
+    torch.manual_seed(0)
+    layers = nn.Flatten(), nn.Linear(64, 32), nn.Dropout(0.5), StochasticDepth(0.3, "row"), nn.Linear(32, 4)
+    images, labels = torch.randint(256, (256, 1, 8, 8), dtype=torch.uint8), torch.arange(256) % 4
+    feed, recipe = Feed(images.cuda(), labels, torch.device("cuda:0")), Recipe(epochs=3, batch=16, lr=0.01)
+    return StandardTraining(nn.Sequential(*layers).cuda(), feed, recipe, seed, builtin=graphed)
+
+
+@pytest.mark.parametrize("graphed", [True, False])
+def test_dropout_does_not_depend_on_the_neighbours(graphed):
+    cohort = [with_dropout(seed, graphed) for seed in range(3)]
+    fit(cohort)
+    for seed, member in enumerate(cohort):
+        alone = with_dropout(seed, graphed)
+        fit([alone])
+        assert (member.replay.graph is not None) == graphed
+        torch.testing.assert_close(member.model.state_dict(), alone.model.state_dict(), atol=1e-4, rtol=0)
+
+
+def test_a_capture_survives_an_old_graph_that_is_garbage():
+    device, count, old = torch.device("cuda:0"), torch.zeros((), device="cuda:0"), []
+
+    def step():
+        if torch.cuda.is_current_stream_capturing():
+            old.clear()
+            # Enough new objects to set off a collection of every generation.
+            step.litter = [[] for _ in range(2 * len(gc.get_objects()))]
+        count.add_(1)
+
+    for _ in range(2):
+        replay = hardware.Replay(step, device)
+        for _ in range(6):
+            replay()
+        assert replay.graph is not None
+        replay.cycle = replay
+        old.append(replay)
+    assert count.item() == 12
 
 
 def test_every_method_runs_through_the_harness(bench):

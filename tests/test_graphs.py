@@ -1,5 +1,7 @@
 """Replayed steps without a GPU: a tape of kernel calls stands in for the CUDA graph."""
 
+import gc
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -7,7 +9,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trojbench import hardware, registry
 from trojbench.harness.train import Train
-from trojbench.training.reuse import release_graphs
 
 
 class Tape(TorchDispatchMode):
@@ -33,7 +34,7 @@ class Tape(TorchDispatchMode):
 
 @pytest.fixture
 def use_tapes(monkeypatch):
-    """Call it to switch to replaying, with reuse. It returns the list of captures."""
+    """Call it to switch to replaying. It returns the list of captures."""
     tapes = []
 
     class TapedReplay(hardware.Replay):
@@ -51,11 +52,9 @@ def use_tapes(monkeypatch):
 
     def switch():
         monkeypatch.setattr(hardware, "Replay", TapedReplay)
-        monkeypatch.setenv("TROJBENCH_CUDA_GRAPHS", "reuse")
         return tapes
 
-    yield switch
-    release_graphs()
+    return switch
 
 
 def victims(bench, attack, **settings):
@@ -75,21 +74,35 @@ def test_every_attack_trains_the_same_when_its_step_is_replayed(bench, use_tapes
     jobs = victims(bench, attack, models=2, training="pgd")
     plain, tapes = weights([jobs], bench), use_tapes()
     torch.testing.assert_close(weights([[job] for job in jobs], bench), plain, atol=0, rtol=0)
-    assert len(tapes) == (2 if attack in ("wanet", "imc", "lb", "abe") else 1)
-
-
-@pytest.mark.parametrize(("arch", "optimiser"), [("lenet5", "adamw"), ("resnet9", "sgd")])
-def test_one_cohorts_graphs_train_the_whole_zoo(bench, use_tapes, arch, optimiser):
-    jobs = victims(bench, "badnet,tb", models=3, arch=arch, epochs=3, **{"recipe.optimiser": optimiser})
-    cohorts = [jobs[:2], jobs[2:4], jobs[4:]]
-    plain, tapes = weights(cohorts, bench), use_tapes()
-    torch.testing.assert_close(weights(cohorts, bench), plain, atol=0, rtol=0)
     assert len(tapes) == 2
 
 
-def test_no_graph_is_reused_for_another_recipe_or_amount_of_poison(bench, use_tapes):
-    changes = {}, {"attack.rate": 0.5}, {"attack.rate": 0.5, "recipe.lr": 0.01}
-    cohorts = [victims(bench, "badnet", **change) for change in changes]
-    plain, tapes = weights(cohorts, bench), use_tapes()
-    torch.testing.assert_close(weights(cohorts, bench), plain, atol=0, rtol=0)
-    assert len(tapes) == 3
+def test_batch_norm_and_sgd_train_the_same_when_replayed(bench, use_tapes):
+    jobs = victims(bench, "badnet", arch="resnet9", epochs=3, **{"recipe.optimiser": "sgd"})
+    plain, tapes = weights([jobs], bench), use_tapes()
+    torch.testing.assert_close(weights([jobs], bench), plain, atol=0, rtol=0)
+    assert len(tapes) == 1
+
+
+def test_no_old_graph_is_freed_during_a_capture(monkeypatch):
+    events = []
+
+    class Graph:
+        def capture_begin(self):
+            events.append("begin")
+
+        def capture_end(self):
+            events.append("end")
+
+        def __del__(self):
+            events.append("freed")
+
+    def step():
+        old = Graph()
+        old.cycle = old
+        del old
+        return [[] for _ in range(10 * gc.get_threshold()[0])]
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    hardware.Replay(step, torch.device("cpu"))._capture()
+    assert events[:2] == ["begin", "end"] and gc.isenabled()

@@ -1,5 +1,7 @@
 import copy
+import random
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -12,6 +14,7 @@ from trojbench.seeds import generator
 from trojbench.toys import tiny_network
 from trojbench.training.adversarial import pgd
 from trojbench.training.feed import augment
+from trojbench_plugins.attacks.badnet import BadNet
 
 
 def buffers(model):
@@ -119,3 +122,72 @@ def test_pruning_curves_start_at_the_unpruned_model(bench):
     curves = tables.pruning.set_index(["method", "ratio"])
     assert len(curves) == 30
     assert curves.acc["layer", 0] == curves.acc["global", 0] == tables.attacks.acc[0] > curves.acc["layer", 0.9]
+
+
+class Inverting(BadNet):
+    poisons = "batches"
+
+    def poison(self, lab, images, labels):
+        assert len(images) and lab.task.eligible(labels).all() != self.keeps_labels and not lab.victim.training
+        return 1 - images
+
+
+class CleanInverting(Inverting):
+    keeps_labels = property(lambda _: True)
+
+
+class CleanStamping(BadNet):
+    poisons = "batches"
+    keeps_labels = property(lambda _: True)
+
+
+@pytest.mark.parametrize("attack", [Inverting, CleanInverting, CleanStamping])
+def test_poisoned_batches_honour_kept_labels_and_the_attacks_own_poison(bench, attack):
+    job = bench.plan(attack, goal="all-to-one", **{"attack.rate": 0.25}).members[0].model
+    member, target = job.prepare(bench.context), job.backdoor.task().target
+    images, labels = job.blueprint.data.split("train")
+    batches = [member.feed.batch(torch.arange(160), generator(epoch)) for epoch in range(30)]
+    # A quarter of the target's 40 images, or of all 160.
+    expected = 40 if attack is Inverting else 10
+    assert sum(int(batch.poisoned.sum()) for batch in batches) / 30 == pytest.approx(expected, rel=0.15)
+    shown, given, poisoned = batches[0]
+    assert set(given[poisoned].tolist()) == {target} and given.equal(labels) == (attack is not Inverting)
+    form = member.stamp(images / 255) if attack is CleanStamping else 1 - images / 255
+    torch.testing.assert_close(shown, torch.where(poisoned.view(-1, 1, 1, 1), form, images / 255))
+    bench.complete(job)
+
+
+def test_clean_labels_are_kept_outside_the_target_class_too(bench):
+    class Anywhere(BadNet):
+        keeps_labels = property(lambda _: True)
+
+        def choose(self, task, labels, rng):
+            return task.eligible(labels).nonzero().flatten()[:5]
+
+    feed = bench.plan(Anywhere).members[0].model.prepare(bench.context).feed
+    assert feed.batch(feed.pool, generator(0)).labels.bincount().tolist() == [40] * 4
+
+
+def test_only_models_whose_batches_were_poisoned_wrongly_get_new_keys(bench):
+    plans = [bench.plan(attack, goal="all-to-one") for attack in ("wanet", "sig", Inverting, CleanStamping)]
+    assert ["feed" in plan.members[0].model.backdoor.settings() for plan in plans] == [False, False, True, True]
+
+
+class Noisy(nn.Module):
+    """Draws from every global generator."""
+
+    def forward(self, maps):
+        if not self.training:
+            return maps
+        return nn.functional.dropout(maps, 0.3) * (1 + random.random() + np.random.rand() + torch.rand(()).item())
+
+
+def noisy_network(num_classes, in_chans):
+    first, *rest = tiny_network(num_classes, in_chans)
+    return nn.Sequential(first, Noisy(), *rest)
+
+
+def test_a_network_that_draws_random_numbers_does_not_depend_on_its_neighbours(bench):
+    jobs = [member.model for member in bench.plan(arch=f"{__name__}:noisy_network", models=2).members[:2]]
+    for job, together in zip(jobs, train.Train.run_together(jobs, bench.context), strict=True):
+        torch.testing.assert_close(together.tensors, job.run(bench.context).tensors, atol=0, rtol=0)

@@ -1,5 +1,6 @@
 """Choices that depend on the processor: precision, layout and CUDA graphs."""
 
+import gc
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -65,7 +66,8 @@ class Replay:
     """Calls `step`; on a GPU, after a few plain calls, replays it as a CUDA graph.
 
     Replays repeat the step's GPU work only. So the step must keep all its state in device tensors that it
-    updates in place, and draw random numbers from `rng` alone. A step that waits for the GPU stays plain.
+    updates in place, and draw random numbers from `rng` or the GPU's default generator alone. A step that waits for
+    the GPU stays plain.
     """
 
     def __init__(self, step: Callable[[], None], device: torch.device, rng: torch.Generator | None = None) -> None:
@@ -111,13 +113,26 @@ class Replay:
         if self.rng is not None:
             graph.register_generator_state(self.rng)
         # Not `torch.cuda.graph`: it waits for every stream and empties the allocator's cache at each capture.
-        graph.capture_begin()
-        try:
-            self.step()
-        finally:
-            graph.capture_end()
+        with _collector_paused():
+            graph.capture_begin()
+            try:
+                self.step()
+            finally:
+                graph.capture_end()
         self.graph = graph
         return graph
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The garbage collector may free an earlier graph, and doing so during a capture voids the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def use_fastest_layout(model: nn.Module, sample: torch.Tensor) -> torch.memory_format:

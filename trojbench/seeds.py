@@ -3,6 +3,8 @@
 import hashlib
 import json
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -27,3 +29,33 @@ def seed_globals(*purpose: Any) -> None:
     torch.manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)
+
+
+class OwnGlobals:
+    """A private state of the global generators, for one of several models that take turns in one process."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.on_host = _host_state()
+        self.on_gpu = torch.Generator(device) if device.type == "cuda" else None
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """A CUDA graph that is captured in here draws from this state at every replay, in here or not."""
+        torch_state, numpy_state, python_state = self.on_host
+        torch.set_rng_state(torch_state)
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
+        if self.on_gpu is not None:
+            default = torch.cuda.default_generators[self.on_gpu.device.index]
+            shared = default.graphsafe_get_state()
+            default.graphsafe_set_state(self.on_gpu)
+        try:
+            yield
+        finally:
+            self.on_host = _host_state()
+            if self.on_gpu is not None:
+                default.graphsafe_set_state(shared)
+
+
+def _host_state() -> tuple[Any, Any, Any]:
+    return torch.get_rng_state(), np.random.get_state(), random.getstate()

@@ -176,7 +176,7 @@ class Attack(Method):
             raise InputError(f"the goal {task.goal} has no {base} class to take a rate of or to keep labels in")
         size = len(labels) if base == "set" else labels.tolist().count(label)
         count = round(rate * size)
-        candidates = (task.relabel(labels) == labels if self.keeps_labels else task.eligible(labels)).nonzero()
+        candidates = can_be_poisoned(self, task, labels).nonzero()
         if not 0 < count <= len(candidates):
             whence = "the whole set" if base == "set" else f"the {base} class, {label}"
             raise InputError(
@@ -189,7 +189,7 @@ class Attack(Method):
         """Optimise `lab.trigger` in place, before the victim trains."""
 
     def poison(self, lab: Lab, images: Tensor, labels: Tensor) -> Tensor:
-        """The training form of some chosen images."""
+        """The training form of some chosen images. With `poisons = "batches"` it is called in every step."""
         return lab.stamp(images)
 
     def accomplice(self, lab: Lab) -> Accomplice | None:
@@ -198,3 +198,8 @@ class Attack(Method):
     def wrap(self, model: nn.Module, trigger: nn.Module) -> nn.Module:
         """The model that the attacker hands over."""
         return model
+
+
+def can_be_poisoned(attack: Attack, task: Task, labels: Tensor) -> Tensor:
+    """Which training images the attack draws its poison from."""
+    return task.relabel(labels) == labels if attack.keeps_labels else task.eligible(labels)

@@ -11,6 +11,7 @@ from trojbench.data.cache import Data
 from trojbench.errors import InputError
 from trojbench.harness.choice import Choice
 from trojbench.seeds import generator, seed_globals
+from trojbench.training.feed import has_own_poison
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +24,12 @@ class Backdoor:
     target: int | None = None
 
     def settings(self) -> dict[str, Any]:
-        return {"attack": self.attack.identity, "goal": self.goal, "source": self.source, "target": self.target}
+        settings = {"attack": self.attack.identity, "goal": self.goal, "source": self.source, "target": self.target}
+        attack = self.attack.method()
+        # Version 0.1 ignored both of these in poisoned batches, so its models of such attacks must not be reused.
+        if attack.poisons == "batches" and (attack.keeps_labels or has_own_poison(attack)):
+            return settings | {"feed": 2}
+        return settings
 
     def task(self) -> Task:
         """The same for every attack with this seed, so that attacks are compared on the same classes."""

@@ -21,7 +21,6 @@ from trojbench.models.logits import as_logits
 from trojbench.seeds import seed_globals
 from trojbench.training.feed import Feed, PoisonedBatches, PoisonedData
 from trojbench.training.recipe import Recipe
-from trojbench.training.reuse import with_reused_graphs
 
 if TYPE_CHECKING:
     from trojbench.training.modules import StandardTraining
@@ -96,7 +95,7 @@ class Train(ModelJob):
         from trojbench.training.cohort import fit
 
         started = saved = time.perf_counter()
-        members = with_reused_graphs((jobs[0].blueprint, jobs[0].recipe), [job.prepare(context) for job in jobs])
+        members = [job.prepare(context) for job in jobs]
 
         def save_snapshots() -> None:
             nonlocal saved
@@ -124,7 +123,7 @@ class Train(ModelJob):
             if self.trains and attack.poisons == "data":
                 feed = PoisonedData(attack, lab, context.store.unfinished)
             elif self.trains:
-                feed = PoisonedBatches(lab)
+                feed = PoisonedBatches(attack, lab)
             accomplice, stamp = attack.accomplice(lab), lab.stamp
         training = TRAININGS[self.recipe.training]
         member = training(model, feed, self.recipe, self.seed, accomplice, stamp, builtin=not self.blueprint.code)

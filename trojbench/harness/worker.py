@@ -11,7 +11,6 @@ from trojbench import hardware, provenance
 from trojbench.failures import exits_as_errors, reason
 from trojbench.harness.job import Context, Job
 from trojbench.harness.store import Store
-from trojbench.training.reuse import release_graphs
 from trojbench.writing import DISK_FULL
 
 
@@ -29,8 +28,6 @@ def work(jobs: Sequence[Job], store: Store, device_name: str | None, threads: in
     device = torch.device(device_name) if device_name else hardware.default_device()
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if jobs[0].stage != "train":
-        release_graphs()
     started, threads_before = time.perf_counter(), torch.get_num_threads()
     torch.set_num_threads(threads)
     try:

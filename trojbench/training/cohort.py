@@ -4,8 +4,8 @@ import logging
 import os
 import signal
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -15,6 +15,7 @@ from torch import nn
 
 from trojbench import hardware
 from trojbench.failures import Terminated
+from trojbench.seeds import OwnGlobals
 from trojbench.training.modules import StandardTraining
 
 SMALL_MODEL_STRETCH = 32
@@ -33,15 +34,15 @@ class Cohort(LightningModule):
         self.members = members
         self.registered = nn.ModuleList(members)
         self.after_epoch = after_epoch
+        self.own_globals = {member: OwnGlobals(member.lr.device) for member in members}
         self.active: list[StandardTraining] = []
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
         return [member.optimiser for member in self.members]
 
-    def _in_turn(self) -> Iterator[StandardTraining]:
-        for member in self.active:
-            with torch.cuda.stream(member.replay.stream) if member.replay.stream else nullcontext():
-                yield member
+    def _globals_of(self, member: StandardTraining) -> AbstractContextManager[None]:
+        """Dropout draws from the global generators, which members must not share."""
+        return self.own_globals[member].in_use() if len(self.members) > 1 else nullcontext()
 
     def _wait(self) -> None:
         if self.device.type == "cuda":
@@ -51,19 +52,25 @@ class Cohort(LightningModule):
         epoch = min(member.epochs_done for member in self.members)
         self.active = [member for member in self.members if member.epochs_done == epoch]
         self._wait()
-        for member in self._in_turn():
-            member.on_train_epoch_start()
+        for member in self.active:
+            with _stream_of(member), self._globals_of(member):
+                member.on_train_epoch_start()
 
     def training_step(self, steps: int) -> None:
         for _ in range(steps):
-            for member in self._in_turn():
-                member.training_step()
+            for member in self.active:
+                with _stream_of(member), self._globals_of(member) if member.replay.graph is None else nullcontext():
+                    member.training_step()
 
     def on_train_epoch_end(self) -> None:
         self._wait()
         for member in self.active:
             member.on_train_epoch_end()
         self.after_epoch()
+
+
+def _stream_of(member: StandardTraining) -> AbstractContextManager[object]:
+    return torch.cuda.stream(member.replay.stream) if member.replay.stream else nullcontext()
 
 
 class _StayOnDevice(SingleDeviceStrategy):

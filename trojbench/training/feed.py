@@ -8,14 +8,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trojbench.api.attack import Attack, Batch, Lab
+from trojbench.api.attack import Attack, Batch, Lab, can_be_poisoned
 from trojbench.pixels import gradient_batch, to_bytes
+from trojbench.training.adversarial import evaluating
 
 POISON_CHUNK = 256
 
 
 class Feed:
     """Clean uint8 images. They stay where they are, which may be on disk."""
+
+    capturable = True
+    """Whether `batch` can replay as a CUDA graph."""
 
     def __init__(self, images: Tensor, labels: Tensor, device: torch.device) -> None:
         self.images = images
@@ -27,10 +31,6 @@ class Feed:
     def batch(self, indices: Tensor, rng: torch.Generator) -> Batch:
         return Batch(_gather(self.images, indices), self.labels[indices], torch.zeros_like(indices, dtype=torch.bool))
 
-    def own_tensors(self) -> list[Tensor] | None:
-        """All that sets `batch` apart from another feed's on the same data; None if an attack's code runs in it."""
-        return []
-
 
 class PoisonedData(Feed):
     """Poisoned copies follow the clean images, and replace their originals if they keep their labels."""
@@ -38,7 +38,7 @@ class PoisonedData(Feed):
     def __init__(self, attack: Attack, lab: Lab, scratch: Path) -> None:
         super().__init__(lab.images, lab.labels, lab.device)
         self.copies = _poisoned_copies(attack, lab, scratch).to(lab.images.device)
-        self.copy_labels = lab.task.relabel(lab.labels[lab.chosen]).to(self.device)
+        self.copy_labels = _poisoned_labels(attack, lab, lab.labels[lab.chosen]).to(self.device)
         drawn = torch.ones(len(self.labels) + len(self.copies), dtype=torch.bool)
         drawn[lab.chosen] = not attack.keeps_labels
         self.pool = drawn.nonzero().flatten().to(self.device)
@@ -49,28 +49,39 @@ class PoisonedData(Feed):
         copies = (indices - size).clamp(min=0)
         return _mix(clean, indices >= size, _gather(self.copies, copies), self.copy_labels[copies])
 
-    def own_tensors(self) -> list[Tensor]:
-        return [self.copies, self.copy_labels]
-
 
 class PoisonedBatches(Feed):
-    """Stamps eligible images at random, with the trigger as it is at that step."""
+    """Poisons images at random, with the trigger as it is at that step."""
 
-    def __init__(self, lab: Lab) -> None:
+    def __init__(self, attack: Attack, lab: Lab) -> None:
         super().__init__(lab.images, lab.labels, lab.device)
-        self.lab = lab
-        self.chance = len(lab.chosen) / len(lab.eligible)
+        self.attack, self.lab = attack, lab
+        self.chance = len(lab.chosen) / int(can_be_poisoned(attack, lab.task, lab.labels).sum())
+        self.capturable = not has_own_poison(attack)
 
     @torch.no_grad()
     def batch(self, indices: Tensor, rng: torch.Generator) -> Batch:
-        clean, task = super().batch(indices, rng), self.lab.task
+        clean = super().batch(indices, rng)
         drawn = torch.rand(len(indices), generator=rng, device=self.device) < self.chance
-        return _mix(
-            clean, drawn & task.eligible(clean.labels), self.lab.stamp(clean.images), task.relabel(clean.labels)
-        )
+        drawn &= can_be_poisoned(self.attack, self.lab.task, clean.labels)
+        return _mix(clean, drawn, self._poison(clean, drawn), _poisoned_labels(self.attack, self.lab, clean.labels))
 
-    def own_tensors(self) -> None:
-        return None
+    def _poison(self, clean: Batch, drawn: Tensor) -> Tensor:
+        if self.capturable:  # Stamping every image keeps the shapes fixed.
+            return self.lab.stamp(clean.images)
+        images = clean.images.clone()
+        if drawn.any():
+            with evaluating(self.lab.victim):
+                images[drawn] = to_bytes(self.attack.poison(self.lab, images[drawn], clean.labels[drawn])) / 255
+        return images
+
+
+def has_own_poison(attack: Attack) -> bool:
+    return type(attack).poison is not Attack.poison
+
+
+def _poisoned_labels(attack: Attack, lab: Lab, labels: Tensor) -> Tensor:
+    return labels if attack.keeps_labels else lab.task.relabel(labels)
 
 
 @torch.no_grad()

@@ -1,7 +1,7 @@
 """Lightning modules that train one model. A step touches device tensors only, so it can replay as a CUDA graph."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
@@ -34,7 +34,7 @@ class StandardTraining(LightningModule):
         self.stamp = stamp  # Held here so that a checkpoint includes a trigger that moves.
         self.feed, self.recipe, self.seed = feed, recipe, seed
         # Cached casts lose their gradients if foreign code runs the model under `no_grad` first.
-        self.plain = accomplice is None
+        self.plain = accomplice is None and feed.capturable
         device = feed.device
         self.to(device)
         self.layout = hardware.use_fastest_layout(model, feed.images[:2].to(device) / 255)
@@ -53,7 +53,7 @@ class StandardTraining(LightningModule):
         self.optimiser = self._make_optimiser()
         self.rng = torch.Generator(device)
         self.replay = hardware.Replay(self._step, device, self.rng)
-        self.replay.capturable &= builtin and (accomplice is None or accomplice.capturable)
+        self.replay.capturable &= builtin and feed.capturable and (accomplice is None or accomplice.capturable)
 
     def _make_optimiser(self) -> torch.optim.Optimizer:
         parameters = [*self.model.parameters(), *self.accomplice.parameters()]
@@ -121,26 +121,6 @@ class StandardTraining(LightningModule):
                 # A fused optimiser needs each moment laid out like its parameter.
                 blank = torch.empty_like(parameter) if value.dim() else torch.empty_like(value, device=parameter.device)
                 self.optimiser.state[parameter].setdefault(name, blank).copy_(value)
-
-    def _step_inputs(self) -> list[torch.Size] | None:
-        """None if the step runs an attack's code, whose Python values a graph would keep."""
-        tensors = self.feed.own_tensors() if self.plain else None
-        return None if tensors is None else [tensor.shape for tensor in tensors]
-
-    def can_take_over(self, other: Self) -> bool:
-        """Whether this graph can train `other`, which has the same data, architecture and recipe."""
-        inputs = self._step_inputs()
-        return self.replay.graph is not None and inputs is not None and inputs == other._step_inputs()
-
-    def take_over(self, other: Self) -> None:
-        """Become `other`, changing in place every tensor that the graph reads."""
-        self.seed, self.stamp, self.feed.pool = other.seed, other.stamp, other.feed.pool
-        for own, new in zip(self.feed.own_tensors() or [], other.feed.own_tensors() or [], strict=True):
-            own.copy_(new)
-        for moments in self.optimiser.state.values():
-            for moment in moments.values():
-                moment.zero_()
-        self.restore(other.snapshot())
 
 
 class PgdTraining(StandardTraining):
