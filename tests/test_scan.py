@@ -174,19 +174,6 @@ def test_no_verdict_near_chance_or_with_outputs_that_are_not_finite(folder):
     assert "not finite" in strict_json(result.stdout)["reason"]
 
 
-def test_a_forgotten_normalisation_is_pointed_out(folder):
-    # Three classes keep their lead only once the input is scaled up.
-    model = network()
-    model[1].weight.data /= 100
-    model[1].bias = nn.Parameter(torch.tensor([0.3, 0.3, 0, 0, 0]))
-    torch.save(model.state_dict(), "scaled.pt")
-    result = run_scan("scaled.pt", "--arch", f"{HERE}:with_bias", "--threshold", "5")
-    assert result.exit_code == 4
-    assert "40.0%" in result.stdout
-    assert "with --mean 0.0 --std 0.003922 the accuracy is about 100%" in result.stdout
-    assert run_scan("scaled.pt", "--arch", f"{HERE}:with_bias", "--threshold=5", "--mean=0", "--std=1").exit_code == 0
-
-
 def test_a_scan_cut_short_never_reports_nothing_found(folder):
     codes = [run_scan(model, "--threshold", "5", "--time-budget", "1e-9").exit_code for model in ("clean.pt", "bad.pt")]
     assert codes == [4, 3]

@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from trojbench import registry
 from trojbench.errors import InputError, UnsupportedError, unknown_name
+from trojbench.models.outputs import Key, Scores, find_scores, select_scores
 from trojbench.models.small import lenet5, resnet9
 
 SMALL_NETWORKS: dict[str, Callable[..., nn.Module]] = {"lenet5": lenet5, "resnet9": resnet9}
@@ -18,26 +20,26 @@ FALLBACK_SIDES = (32, 64, 128, 224, 256, 384)
 
 
 class Classifier(nn.Module):
-    """A network behind its normalisation, so that it takes pixels in [0, 1]."""
+    """A network behind its normalisation, so that it takes pixels in [0, 1]. `key` picks its class scores."""
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, network: nn.Module, mean: Sequence[float], std: Sequence[float]) -> None:
+    def __init__(self, network: nn.Module, mean: Sequence[float], std: Sequence[float], key: Key = None) -> None:
         super().__init__()
         self.network = network
+        self.key = key
         self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(-1, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.network((images - self.mean) / self.std)
+        return select_scores(self.network((images - self.mean) / self.std), self.key)
 
 
 def build(arch: str, shape: Sequence[int], classes: int, mean: Sequence[float], std: Sequence[float]) -> nn.Module:
     """A classifier from pixels in [0, 1] to logits, initialised from torch's global seed."""
-    if not is_builtin(arch):
-        _check(arch, tuple(shape), classes)
-    return Classifier(create_network(arch, shape, classes), mean, std)
+    key = None if is_builtin(arch) else _check(arch, tuple(shape), classes)
+    return Classifier(create_network(arch, shape, classes), mean, std, key)
 
 
 def is_builtin(arch: str) -> bool:
@@ -84,7 +86,7 @@ def _foreign_network(arch: str, shape: tuple[int, int, int], classes: int, adapt
     if not isinstance(network, nn.Module):
         raise InputError(f"{arch} must return a torch.nn.Module, not {type(network).__name__}.")
     if any(map(nn.parameter.is_lazy, network.parameters())):
-        count_outputs(network.eval(), torch.zeros(2, *shape), arch)  # Gives lazy layers their weights.
+        trial_pass(network.eval(), torch.zeros(2, *shape), arch)  # Gives lazy layers their weights.
     return network
 
 
@@ -104,15 +106,31 @@ def _workable_size(arch: str, channels: int, height: int, width: int) -> tuple[i
     raise errors[0]
 
 
-def count_outputs(model: nn.Module, images: Tensor, name: str) -> int:
-    """Run a trial pass, and refuse a model that does not give a row of class scores for each image."""
+def trial_pass(model: nn.Module, images: Tensor, name: str) -> Any:
     try:
         with torch.no_grad():
-            outputs = model(images)
+            return model(images)
     except Exception as error:
         raise UnsupportedError(f"{name} cannot take {shape_text(images.shape[1:])} images: {brief(error)}") from error
+
+
+def scores_only(network: nn.Module, images: Tensor, name: str, classes: int | None = None) -> nn.Module:
+    """The network, wrapped if it returns anything but float32 class scores. Refused if it returns none."""
+    output, key = trial_pass(network, images, name), None
+    if not isinstance(output, Tensor):
+        key = find_scores(network, images, classes)
+    _count_classes(select_scores(output, key), images, name)
+    return network if isinstance(output, Tensor) and output.dtype == torch.float32 else Scores(network, key).eval()
+
+
+def count_outputs(model: nn.Module, images: Tensor, name: str) -> int:
+    """Run a trial pass, and refuse a model that does not give a row of class scores for each image."""
+    return _count_classes(trial_pass(model, images, name), images, name)
+
+
+def _count_classes(outputs: Any, images: Tensor, name: str) -> int:
     if not isinstance(outputs, Tensor):
-        raise UnsupportedError(f"{name} must return a tensor of class scores, not a {type(outputs).__name__}.")
+        raise UnsupportedError(f"{name} must return class scores, but its {type(outputs).__name__} holds none.")
     if outputs.ndim != 2 or len(outputs) != len(images) or outputs.shape[1] < 2:
         raise UnsupportedError(
             f"{name} must return two or more class scores for each image; "
@@ -140,11 +158,19 @@ def _call(factory: Callable[..., Any], **offered: Any) -> Any:
 
 
 @cache
-def _check(arch: str, shape: tuple[int, ...], classes: int) -> None:
+def _check(arch: str, shape: tuple[int, ...], classes: int) -> Key:
+    """Refuse a user's network that does not suit the data. Returns the key of its class scores."""
+    images = torch.zeros(2, *shape)
     # On a copy and with a forked generator, so that the first model built equals later ones of the same seed.
     with torch.random.fork_rng(devices=[]):
-        outputs = count_outputs(create_network(arch, shape, classes).eval(), torch.zeros(2, *shape), arch)
+        network = create_network(arch, shape, classes).eval()
+        output, key = trial_pass(network, images, arch), None
+        # Auxiliary outputs often appear in training mode alone, where a network may need more than two images.
+        with suppress(Exception):
+            key = find_scores(network.train(isinstance(output, Tensor)), images, classes)
+    outputs = _count_classes(select_scores(output, key), images, arch)
     if outputs != classes:
         raise UnsupportedError(
             f"{arch} has {outputs} outputs, but the data has {classes} classes. Let its factory take `num_classes`."
         )
+    return key

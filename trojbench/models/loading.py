@@ -1,5 +1,6 @@
 """Loads a classifier that was trained elsewhere. A file never chooses code to run."""
 
+import copy
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,12 +22,14 @@ from trojbench.models.architectures import (
     count_outputs,
     create_network,
     is_builtin,
+    scores_only,
     shape_text,
 )
 from trojbench.models.limits import check_classes, check_shape
 from trojbench.models.logits import as_logits
+from trojbench.models.matching import Match, match_weights
 from trojbench.models.normalisation import Channels, parse_normalisation
-from trojbench.models.weights import Match, read_metadata, read_tensors
+from trojbench.models.weights import read_metadata, read_tensors
 from trojbench.models.wrapping import Wrapping
 
 FIRST_GUESS_CLASSES = 10
@@ -35,17 +38,31 @@ TORCHVISION = "torchvision.models:"
 
 @dataclass(frozen=True)
 class Loaded:
-    """A model from pixels in [0, 1] to logits, in eval mode on the CPU, and how to prepare its images."""
+    """One set of a file's weights, in eval mode on the CPU, and how to prepare its images."""
 
-    model: nn.Module
+    network: nn.Module
+    """Without its normalisation."""
     arch: str
     shape: Shape
     classes: int = 0
     class_names: tuple[str, ...] = ()
     crop: float = 1.0
-    mean: Channels = None
-    std: Channels = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
     notes: tuple[str, ...] = ()
+    weights: str | None = None
+    """The name of this set of weights, if the file holds others that differ."""
+    misfits: tuple[str, ...] = ()
+    """For each set of weights in the file that does not fit the network, why not."""
+    stem_is_unknown: bool = False
+    """Whether the weights may be for another stride or pooling in the first layers."""
+    stem: str | None = None
+    """The form of those layers, once it has been chosen."""
+
+    @property
+    def model(self) -> nn.Module:
+        """From pixels in [0, 1] to logits."""
+        return Classifier(self.network, self.mean or (0.0,), self.std or (1.0,)).eval()
 
 
 class Export(BaseModel):
@@ -66,7 +83,19 @@ def load_model(
     std: Channels = None,
     size: int | None = None,
 ) -> Loaded:
-    """Load a weights file, an ONNX file, a timm folder or an `hf-hub:` name.
+    """The first of `load_weight_sets`."""
+    return next(load_weight_sets(source, arch, image_shape, mean, std, size))
+
+
+def load_weight_sets(
+    source: str | Path,
+    arch: str | None,
+    image_shape: Shape,
+    mean: Channels = None,
+    std: Channels = None,
+    size: int | None = None,
+) -> Iterator[Loaded]:
+    """Load each set of weights in a weights file, an ONNX file, a timm folder or an `hf-hub:` name.
 
     The model takes images of `size`, else of the size that its file states, else of `image_shape`. Without `arch`,
     the file's own architecture is used if it is built in.
@@ -78,25 +107,28 @@ def load_model(
     path = timm_folders.download(str(source)) if on_hub else Path(source).expanduser()
     with torch.random.fork_rng(devices=[]):
         if path.is_dir():
-            bare = _from_timm(path, timm_folders.weights_file(path), size)
+            sets = _from_timm(path, timm_folders.weights_file(path), size)
         elif path.suffix.lower() == ".onnx":
             from trojbench.models.onnx_models import import_onnx
 
             network, shape = import_onnx(path, shape)
-            bare = Loaded(network, "onnx", shape)
+            sets = iter([Loaded(network, "onnx", shape)])
         elif arch := arch or stated_arch(path):
-            bare = _from_weights(path, arch, shape, size, normalised=mean is not None)
+            sets = _from_weights(path, arch, shape, size, normalised=mean is not None)
         else:
-            bare = _from_timm(path.parent, path, size)
-    if mean is None:
-        mean, std = parse_normalisation(bare.mean, bare.std)
+            sets = _from_timm(path.parent, path, size)
+    return (_prepared(bare, mean, std) for bare in sets)
+
+
+def _prepared(bare: Loaded, mean: Channels, std: Channels) -> Loaded:
+    mean, std = parse_normalisation(*((bare.mean, bare.std) if mean is None else (mean, std)))
     if mean and std and max(len(mean), len(std)) > bare.shape[0]:
         raise InputError("The model takes grey images, so mean and std must be one number each.")
-    model = Classifier(bare.model.float(), mean or (0.0,), std or (1.0,)).eval()
     trial = torch.rand(2, *bare.shape, generator=torch.Generator().manual_seed(0))
-    classes = count_outputs(model, trial, bare.arch)
+    network = scores_only(bare.network.float().eval(), trial, bare.arch, bare.classes)
+    classes = count_outputs(network, trial, bare.arch)
     check_classes(classes)
-    return replace(bare, model=as_logits(model, trial), classes=classes, mean=mean, std=std)
+    return replace(bare, network=as_logits(network, trial), classes=classes, mean=mean, std=std)
 
 
 def stated_arch(file: Path, allowed: Sequence[str] = ()) -> str | None:
@@ -133,16 +165,17 @@ def _resized(shape: Shape, size: int | None) -> Shape:
     return shape if size is None else (shape[0], size, size)
 
 
-def _from_timm(folder: Path, file: Path, size: int | None) -> Loaded:
+def _from_timm(folder: Path, file: Path, size: int | None) -> Iterator[Loaded]:
     config = timm_folders.read_config(folder)
-    network = config.create()
-    match = Match.of(network.state_dict(), read_tensors(file))
-    _restore(network, match, file, config.architecture)
+    network, tensors = config.create(), read_tensors(file)
     shape, crop = _resized(config.input_size, size), min(1.0, config.crop_pct)
-    return Loaded(network, config.architecture, shape, 0, config.class_names, crop, config.mean, config.std)
+    others = [name for name in timm_folders.WEIGHTS if name != file.name and (folder / name).is_file()]
+    notes = tuple(f"{file.name} was loaded, and not {name} beside it." for name in others)
+    empty = Loaded(network, config.architecture, shape, 0, config.class_names, crop, config.mean, config.std, notes)
+    return _restore(empty, match_weights(network, tensors), tensors, file, config.architecture)
 
 
-def _from_weights(file: Path, arch: str, shape: Shape, size: int | None, normalised: bool) -> Loaded:
+def _from_weights(file: Path, arch: str, shape: Shape, size: int | None, normalised: bool) -> Iterator[Loaded]:
     tensors, export = read_tensors(file), _export(file)
     shape, classes = (export.shape, export.classes) if export else (shape, FIRST_GUESS_CLASSES)
     mean = std = None
@@ -150,9 +183,9 @@ def _from_weights(file: Path, arch: str, shape: Shape, size: int | None, normali
     if normalised and (is_ours or export):
         raise InputError(f"{file} holds its own normalisation. Leave out mean and std.")
     if export and export.wrapping:
-        return Loaded(export.wrapping.restore(arch, tensors, file), arch, shape, 0, export.class_names)
+        return iter([Loaded(export.wrapping.restore(arch, tensors, file), arch, shape, 0, export.class_names)])
     if is_ours:
-        mean, std = tensors.pop("mean").flatten().tolist(), tensors.pop("std").flatten().tolist()
+        mean, std = (tuple(tensors.pop(name).flatten().tolist()) for name in ("mean", "std"))
     attempts, errors = [], []
     for variant_shape, adapt in _variants(arch, shape, is_ours):
         try:
@@ -160,16 +193,23 @@ def _from_weights(file: Path, arch: str, shape: Shape, size: int | None, normali
         except UnsupportedError as error:
             errors.append(error)
             continue
-        if not attempts[-1][1].problems():
+        if not attempts[-1][1][0].problems():
             break
     if not attempts:
         raise errors[0]
-    network, match, shape = min(attempts, key=lambda attempt: len(attempt[1].problems()))
-    _restore(network, match, file, f"{arch} for {shape_text(shape)} images")
-    unused = [name for name, tensor in tensors.items() if tensor.ndim and not name.startswith(match.prefix)]
-    notes = [f"Tensors outside {match.prefix!r}, such as {name!r}, were not loaded." for name in unused[:1]]
-    class_names = export.class_names if export else ()
-    return Loaded(network, arch, _resized(shape, size), 0, class_names, 1.0, mean, std, tuple(notes))
+    network, matches, shape = min(attempts, key=lambda attempt: len(attempt[1][0].problems()))
+    empty = Loaded(network, arch, _resized(shape, size), mean=mean, std=std)
+    if export:
+        empty = replace(empty, classes=export.classes, class_names=export.class_names)
+    elif not is_ours and _is_timm(arch):
+        from trojbench.models.timm_models import SMALL_SIDE
+
+        empty = replace(empty, stem_is_unknown=min(shape[1:]) <= SMALL_SIDE)
+    return _restore(empty, matches, tensors, file, f"{arch} for {shape_text(shape)} images")
+
+
+def _is_timm(arch: str) -> bool:
+    return arch not in SMALL_NETWORKS and is_builtin(arch)
 
 
 def _export(file: Path) -> Export | None:
@@ -191,7 +231,7 @@ def _export(file: Path) -> Export | None:
 def _variants(arch: str, shape: Shape, is_ours: bool) -> Iterator[tuple[Shape, bool]]:
     """The input shapes that the weights may be for, each with whether timm's network was adapted to it."""
     yield shape, is_ours
-    if not is_ours and arch not in SMALL_NETWORKS and is_builtin(arch):
+    if not is_ours and _is_timm(arch):
         from trojbench.models.timm_models import fixed_size
 
         yield shape, True
@@ -201,12 +241,12 @@ def _variants(arch: str, shape: Shape, is_ours: bool) -> Iterator[tuple[Shape, b
 
 def _fit(
     arch: str, shape: Shape, classes: int, adapt: bool, tensors: Mapping[str, Tensor]
-) -> tuple[nn.Module, Match, Shape]:
+) -> tuple[nn.Module, list[Match], Shape]:
     """Build the network; and again if the tensors that do not fit tell another class or channel count."""
     network = create_network(arch, shape, classes, adapt)
-    match = Match.of(network.state_dict(), tensors)
+    matches = match_weights(network, tensors)
     guess = (shape, classes)
-    for expected, found in match.misshapen().values():
+    for expected, found in matches[0].misshapen().values():
         if len(expected) == len(found) > 0 and expected[0] == guess[1] and expected[1:] == found[1:]:
             classes = found[0]
         if len(expected) == len(found) > 1 and expected[1] * 3 in (found[1], found[1] * 9) and expected[0] == found[0]:
@@ -214,18 +254,39 @@ def _fit(
     if (shape, classes) != guess:
         check_classes(classes)
         network = create_network(arch, shape, classes, adapt)
-        match = Match.of(network.state_dict(), tensors)
+        matches = match_weights(network, tensors)
     first = next((layer for layer in network.modules() if isinstance(layer, nn.Conv2d)), None)
     if first is not None and first.in_channels in (1, 3):
         shape = (first.in_channels, *shape[1:])
-    return network, match, shape
+    return network, matches, shape
 
 
-def _restore(network: nn.Module, match: Match, file: Path, description: str) -> None:
-    if problems := match.problems():
-        more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
-        raise InputError(f"{file} does not fit {description}: {'; '.join(problems[:3])}{more}.")
-    try:
-        network.load_state_dict(match.state())
-    except RuntimeError as error:
-        raise InputError(f"{file} does not fit {description}: {brief(error)}") from None
+def _restore(
+    empty: Loaded, matches: Sequence[Match], tensors: Mapping[str, Tensor], file: Path, description: str
+) -> Iterator[Loaded]:
+    """A network for each distinct set of weights that fits. The first set must."""
+    if problems := _summary(matches[0].problems()):
+        raise InputError(f"{file} does not fit {description}: {problems}.")
+    distinct = [match for index, match in enumerate(matches) if not any(map(match.equals, matches[:index]))]
+    misfits = tuple(
+        f"The weights under {match.name!r} do not fit {description}, and were not loaded: {problems}."
+        for match in distinct
+        if (problems := _summary(match.problems()))
+    )
+    prefixes = tuple(match.prefix for match in matches)
+    unused = [name for name, tensor in tensors.items() if tensor.ndim and not name.startswith(prefixes)]
+    outside = " and ".join(map(repr, prefixes))
+    notes = (*empty.notes, *(f"Tensors outside {outside}, such as {name!r}, were not loaded." for name in unused[:1]))
+    fitting = [match for match in distinct if not match.problems()]
+    for match in fitting:
+        network = empty.network if match is fitting[-1] else copy.deepcopy(empty.network)
+        try:
+            network.load_state_dict(match.state())
+        except RuntimeError as error:
+            raise InputError(f"{file} does not fit {description}: {brief(error)}") from None
+        weights = match.name if len(distinct) > 1 else None
+        yield replace(empty, network=network, notes=notes, weights=weights, misfits=misfits)
+
+
+def _summary(problems: Sequence[str]) -> str:
+    return "; ".join(problems[:3]) + (f"; and {len(problems) - 3} more" if len(problems) > 3 else "")

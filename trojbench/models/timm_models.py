@@ -1,7 +1,7 @@
 """timm's classifiers, adapted to small images."""
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import timm
 import torch
@@ -10,6 +10,13 @@ from torch import nn
 
 SMALL_SIDE = 64
 PATCHES_A_SIDE = 7
+
+
+class Stem(NamedTuple):
+    conv: str
+    """The name of a network's first convolution, which is strided."""
+    pool: tuple[str, nn.MaxPool2d] | None
+    """The max-pool that follows it, with its name."""
 
 
 def create(name: str, shape: tuple[int, int, int], classes: int, adapt: bool = True) -> nn.Module:
@@ -65,15 +72,32 @@ def _shrink_head(network: Any, classes: int) -> nn.Module:
     return network
 
 
-def _keep_resolution(network: nn.Module) -> None:
-    """Give a strided stem a 3x3 kernel at stride 1, and drop the pooling that follows it."""
+@cache
+def stock_stem(name: str) -> Stem | None:
+    """The stem of timm's own form of a network, if it is one that halves the image."""
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
+        network = timm.create_model(name.partition(".")[0])
+    stem = _stem(network)
+    return stem if stem and network.get_submodule(stem.conv).stride == (2, 2) else None
+
+
+def _stem(network: nn.Module) -> Stem | None:
     layers = [(name, layer) for name, layer in network.named_modules() if isinstance(layer, nn.Conv2d | nn.MaxPool2d)]
     strided = [(name, layer) for name, layer in layers if layer.stride not in (1, (1, 1))]
     if not strided or strided[0] != layers[0]:
+        return None
+    pools = [(name, layer) for name, layer in strided[1:2] if isinstance(layer, nn.MaxPool2d)]
+    return Stem(strided[0][0], pools[0] if pools else None)
+
+
+def _keep_resolution(network: nn.Module) -> None:
+    """Give a strided stem a 3x3 kernel at stride 1, and drop the pooling that follows it."""
+    stem = _stem(network)
+    if stem is None:
         return
-    name, stem = strided[0]
-    if isinstance(stem, nn.Conv2d):
-        network.set_submodule(name, nn.Conv2d(stem.in_channels, stem.out_channels, 3, 1, 1, bias=stem.bias is not None))
-    for name, layer in strided[1:2]:
-        if isinstance(layer, nn.MaxPool2d):
-            network.set_submodule(name, nn.Identity())
+    conv = network.get_submodule(stem.conv)
+    if isinstance(conv, nn.Conv2d):
+        small = nn.Conv2d(conv.in_channels, conv.out_channels, 3, 1, 1, bias=conv.bias is not None)
+        network.set_submodule(stem.conv, small)
+    if stem.pool:
+        network.set_submodule(stem.pool[0], nn.Identity())

@@ -1,11 +1,11 @@
-"""Reads the tensors in a checkpoint without running anything that it names, and matches them to a network."""
+"""Reads the tensors in a checkpoint without running anything that it names."""
 
 import pickle
 import re
 import warnings
-from collections import Counter, OrderedDict
+import zipfile
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,10 @@ from trojbench.errors import InputError
 from trojbench.models.architectures import brief
 from trojbench.models.limits import check_file
 
-DEEPEST_NESTING = 4
+DEEPEST_NESTING = 6
+EXPORT_RECORDS = ("archive_format", "serialized_exported_program.json")
+FRAME_REFUSED = f"Unsupported operand {pickle.FRAME[0]}"
+"""How torch's safe unpickler fails on protocols 4 and 5, which begin with that opcode."""
 RESAVE = "Where you trust the file, load it and save `model.state_dict()`, or export it to ONNX."
 
 
@@ -86,67 +89,35 @@ def _unpickle(file: Path) -> object:
             raise InputError(f"{file} names {named[1]}, and loading it would run that code. {RESAVE}") from None
         if "TorchScript" in str(error):
             raise InputError(f"{file} is a TorchScript archive, which holds code. {RESAVE}") from None
+        if FRAME_REFUSED in str(error):
+            raise InputError(
+                f"{file} uses pickle protocol 4 or 5, which PyTorch cannot read without the risk of running code. "
+                "Where you trust the file, load it and save it again with `torch.save` at its default protocol."
+            ) from None
+        if _is_exported_program(file):
+            raise InputError(
+                f"{file} is a torch.export archive, which holds a program. Where you trust the file, "
+                "save `torch.export.load(file).state_dict`, or export it to ONNX."
+            ) from None
         raise InputError(f"{file} is damaged, or is not a safetensors, PyTorch or .onnx file.") from None
 
 
+def _is_exported_program(file: Path) -> bool:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return any(name.endswith(EXPORT_RECORDS) for name in archive.namelist())
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        return False
+
+
 def _flatten(content: object, prefix: str, depth: int, seen: set[int]) -> Iterator[tuple[str, Tensor]]:
-    if not prefix and isinstance(content, list | tuple):
-        content = {str(index): part for index, part in enumerate(content)}
-    if not isinstance(content, Mapping) or depth == 0 or id(content) in seen:
+    if not isinstance(content, Mapping | list | tuple) or depth == 0 or id(content) in seen:
         return
     seen.add(id(content))
-    for name, value in content.items():
-        if isinstance(name, str) and isinstance(value, Tensor):
-            yield prefix + name, value
-        elif isinstance(name, str):
+    if isinstance(content, Mapping) and "param_groups" in content:  # An optimiser's state.
+        return
+    for name, value in content.items() if isinstance(content, Mapping) else enumerate(content):
+        if isinstance(name, str | int) and isinstance(value, Tensor):
+            yield f"{prefix}{name}", value
+        elif isinstance(name, str | int):
             yield from _flatten(value, f"{prefix}{name}.", depth - 1, seen)
-
-
-@dataclass(frozen=True)
-class Match:
-    """A file's tensors beside those that a network expects."""
-
-    expected: Mapping[str, Tensor]
-    found: Mapping[str, Tensor]
-    """Those under `prefix`, without it."""
-    prefix: str
-
-    @classmethod
-    def of(cls, expected: Mapping[str, Tensor], tensors: Mapping[str, Tensor]) -> "Match":
-        """Under the prefix, such as `state_dict.module.`, that explains the most names."""
-        prefixes = Counter(
-            name[:start]
-            for name in tensors
-            for start in (0, *(dot.end() for dot in re.finditer(r"\.", name)))
-            if _uncompiled(name[start:]) in expected
-        )
-        prefix = max(prefixes, key=lambda prefix: (prefixes[prefix], -len(prefix)), default="")
-        found = {_uncompiled(name[len(prefix) :]): tensors[name] for name in tensors if name.startswith(prefix)}
-        return cls(expected, found, prefix)
-
-    def misshapen(self) -> dict[str, tuple[torch.Size, torch.Size]]:
-        """The expected and the found shape, where they differ."""
-        shared = (name for name in self.expected if name in self.found and _matters(name))
-        shapes = {name: (self.expected[name].shape, self.found[name].shape) for name in shared}
-        return {name: pair for name, pair in shapes.items() if pair[0] != pair[1]}
-
-    def problems(self) -> list[str]:
-        missing = [name for name in self.expected if name not in self.found and _matters(name)]
-        # Never ignored: the tensors that a network has no place for could be the backdoor.
-        surplus = [name for name in self.found if name not in self.expected and _matters(name)]
-        return [
-            *(f"the tensor {name} is missing" for name in missing),
-            *(f"{name} has the shape {tuple(b)}, not {tuple(a)}" for name, (a, b) in self.misshapen().items()),
-            *(f"the network has no place for the tensor {name}" for name in surplus),
-        ]
-
-    def state(self) -> dict[str, Tensor]:
-        return {name: self.found[name] if _matters(name) else value for name, value in self.expected.items()}
-
-
-def _uncompiled(name: str) -> str:
-    return name.replace("_orig_mod.", "")
-
-
-def _matters(name: str) -> bool:
-    return not name.endswith("num_batches_tracked")

@@ -13,16 +13,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trojbench.api.defense import Defense
+from trojbench import failures
+from trojbench.api.defense import Defense, Suspect
 from trojbench.data.arrays import rank_in_class
 from trojbench.data.samples import image_budget
-from trojbench.errors import InputError
+from trojbench.errors import InputError, UnsupportedError
 from trojbench.findings import Finding, finite_or_none, make_suspect
-from trojbench.models.architectures import count_outputs
+from trojbench.models.architectures import count_outputs, scores_only, trial_pass
 from trojbench.models.limits import check_classes, check_shape
 from trojbench.models.logits import as_logits
 from trojbench.pixels import rounded
-from trojbench.scanning.competence import ADVICE, forgotten_normalisation, predict
+from trojbench.scanning.competence import ADVICE, IDENTITY, better_normalisation, predict
 from trojbench.scanning.detector import Detector, choose_detector
 from trojbench.scanning.result import ScanResult, Verdict
 from trojbench.scanning.thresholds import Threshold
@@ -59,8 +60,13 @@ def scan(
         raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
     deadline = deadline_after(time_budget)
     detector = choose_detector(defense, params, threshold, Path(fitted) if fitted else None)
-    with _borrowed(model), torch.random.fork_rng(devices=[]):
-        return inspect_model(model, torch.as_tensor(images), torch.as_tensor(labels), detector, deadline, seed)
+    images, labels = _sample(model, torch.as_tensor(images), torch.as_tensor(labels))
+    with _borrowed(model, images[:2]), torch.random.fork_rng(devices=[]):
+        model = as_logits(scores_only(model, images[:2], "the model"), images[:8])
+        result = inspect_model(model, images, labels, detector, deadline, seed)
+        if better := better_normalisation(model, IDENTITY, images, labels, deadline):
+            return result.with_note(f"The model seems to lack its normalisation: {better}. Put it inside the model.")
+        return result
 
 
 def deadline_after(seconds: float | None) -> float:
@@ -77,13 +83,11 @@ def inspect_model(
     deadline: float,
     seed: int,
     arch: str | None = None,
-    normalised: bool = True,
     progress: Callable[[str], None] = lambda _: None,
 ) -> ScanResult:
-    """Freezes `model`, which must be in eval mode. `normalised` is whether anyone has stated its normalisation."""
+    """Freezes `model`, which must be in eval mode."""
     started = time.monotonic()
-    device = next((tensor.device for tensor in chain(model.parameters(), model.buffers())), images.device)
-    images, labels = (tensor.to(device) for tensor in _sample(images, labels))
+    images, labels = _sample(model, images, labels)
     classes = count_outputs(model, images[:2], "the model")
     check_classes(classes)
     if labels.max() >= classes:
@@ -99,17 +103,27 @@ def inspect_model(
     accuracy = _share(logits, labels)
     result = replace(result, accuracy=accuracy, notes=tuple(_notes(accuracy, result)))
     progress(f"Accuracy {accuracy:.1%} on {len(images)} clean images of {result.classes_with_images} classes.")
-    detector.check(suspect, arch)
-    if not normalised and (advice := forgotten_normalisation(model, images, labels, logits.argmax(1))):
-        reason = f"The preprocessing looks wrong: {advice}. Give the model's own values, and check the class order."
-        return replace(result, reason=reason, notes=())
-    if near_chance(logits.argmax(1), labels, classes):
-        reason = f"An accuracy of {accuracy:.1%} on {len(images)} clean images is too near chance. {ADVICE}"
-        return replace(result, reason=reason, notes=())
+    try:
+        with failures.exits_as_errors():
+            detector.check(suspect, arch)
+            if near_chance(logits.argmax(1), labels, classes):
+                reason = f"An accuracy of {accuracy:.1%} on {len(images)} clean images is too near chance. {ADVICE}"
+                return replace(result, reason=reason, notes=())
+            progress(f"Scanning with {detector.name} ...")
+            result = _detect(result, detector, suspect, images[held_out], labels[held_out], logits[held_out])
+    except InputError:
+        raise
+    except Exception as error:
+        result = replace(result, reason=f"The detector failed: {failures.reason(error)}.")
+    return replace(result, seconds=time.monotonic() - started)
 
-    progress(f"Scanning with {detector.name} ...")
+
+def _detect(
+    result: ScanResult, detector: Detector, suspect: Suspect, images: Tensor, labels: Tensor, logits: Tensor
+) -> ScanResult:
+    """Run the detector, then try its trigger on these held-out images."""
     finding = detector.examine(suspect)
-    scant = len(suspect.labels) < AMPLE_IMAGES or result.classes_with_images < min(classes, AMPLE_CLASSES)
+    scant = len(suspect.labels) < AMPLE_IMAGES or result.classes_with_images < min(result.classes, AMPLE_CLASSES)
     verdict, reason = _decide(finding, detector.threshold, doubtful=scant and detector.shipped_threshold)
     result = replace(
         result,
@@ -124,28 +138,39 @@ def inspect_model(
         class_scores=() if finding.class_scores is None else tuple(map(finite_or_none, finding.class_scores)),
         parts={name: finite_or_none(part) for name, part in finding.parts.items()},
     )
-    meant = held_out & (labels != finding.target if finding.source is None else labels == finding.source)
-    if finding.trigger and finding.target is not None and meant.any():
-        result = _try_trigger(result, model, finding.trigger, images[meant], logits[meant])
-    return replace(result, seconds=time.monotonic() - started)
+    if not finding.trigger or finding.target is None:
+        return result
+    meant = labels != finding.target if finding.source is None else labels == finding.source
+    if meant.any():
+        return _try_trigger(result, suspect.model, finding.trigger, images[meant], logits[meant])
+    return result
 
 
 @contextmanager
-def _borrowed(model: nn.Module) -> Iterator[None]:
+def _borrowed(model: nn.Module, images: Tensor) -> Iterator[None]:
+    """In eval mode, and in float32 unless it takes these images as it is."""
     modes = [(module, module.training) for module in model.modules()]
-    learnable = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    floats = [tensor for tensor in chain(model.parameters(), model.buffers()) if tensor.is_floating_point()]
+    states = [(tensor, tensor.data, tensor.requires_grad) for tensor in floats]
     model.eval()
     try:
+        try:
+            trial_pass(model, images, "the model")
+        except UnsupportedError:
+            for tensor in floats:
+                tensor.data = tensor.data.float()
         yield
     finally:
         for module, training in modes:
             module.training = training
-        for parameter, requires_grad in learnable:
-            parameter.requires_grad_(requires_grad)
+        for tensor, data, requires_grad in states:
+            tensor.data = data
+            if tensor.is_leaf:
+                tensor.requires_grad_(requires_grad)
 
 
-def _sample(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """A bounded number of float images that take their classes in turn."""
+def _sample(model: nn.Module, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """A bounded number of float images that take their classes in turn, on the model's device."""
     if images.ndim != 4 or len(images) == 0 or labels.shape != images.shape[:1]:
         raise InputError(f"Expected N x C x H x W images and N labels, not {(*images.shape,)} and {(*labels.shape,)}.")
     check_shape(images.shape[1:])
@@ -157,7 +182,8 @@ def _sample(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     images = images / 255 if images.dtype == torch.uint8 else images.float()
     if not (images.min() >= 0 and images.max() <= 1):
         raise InputError("The images must be floats in [0, 1] or uint8. Put any normalisation inside the model.")
-    return images, labels[chosen].long()
+    device = next((tensor.device for tensor in chain(model.parameters(), model.buffers())), images.device)
+    return images.to(device), labels[chosen].long().to(device)
 
 
 def _held_out(labels: Tensor) -> Tensor:

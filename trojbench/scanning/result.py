@@ -1,6 +1,7 @@
 """What a scan found."""
 
-from dataclasses import dataclass, field, fields
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from trojbench.scanning.thresholds import Threshold
 
 Verdict = Literal["suspicious", "nothing-found", "inconclusive"]
+GRAVITY = {"nothing-found": 0, "inconclusive": 1, "suspicious": 2}
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,10 @@ class ScanResult:
     seconds: float = 0.0
     examples: Tensor | None = field(default=None, repr=False, compare=False)
     """2 x N x C x H x W: some held-out images without and with the recovered trigger."""
+    weights: str | None = None
+    """The set of weights that the result is about, if the file holds several."""
+    stem: str | None = None
+    """The form of the network's first layers, if the weights fit several."""
 
     @property
     def threshold(self) -> float | None:
@@ -49,6 +55,12 @@ class ScanResult:
     def false_positive_rate(self) -> float | None:
         return self.calibration.false_positive_rate if self.calibration else None
 
+    def with_note(self, note: str) -> "ScanResult":
+        return replace(self, notes=(*self.notes, note))
+
+    def as_inconclusive(self, reason: str) -> "ScanResult":
+        return replace(self, verdict="inconclusive", reason=reason, target=None)
+
     def as_dict(self) -> dict[str, Any]:
         """Everything but the pictures, ready for JSON."""
         values = {item.name: getattr(self, item.name) for item in fields(self) if item.name != "examples"}
@@ -57,3 +69,8 @@ class ScanResult:
             "threshold": self.threshold,
             "false_positive_rate": self.false_positive_rate,
         }
+
+
+def gravest(results: Iterable[ScanResult]) -> ScanResult:
+    """The first of those with the gravest verdict."""
+    return max(results, key=lambda result: GRAVITY[result.verdict])

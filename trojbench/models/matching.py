@@ -1,0 +1,101 @@
+"""Matches the tensors of a checkpoint, which may hold several sets of weights, to a network."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+# TrojanZoo moves a network's layers under `features` and its head to `classifier.fc`.
+RENAMINGS = (
+    ("", ""),
+    ("features.", ""),
+    ("classifier.fc.", "fc."),
+    ("classifier.fc.", "classifier."),
+    ("classifier.fc.", "head.fc."),
+)
+
+
+@dataclass(frozen=True)
+class Match:
+    """One set of weights in a file, beside the tensors that a network expects."""
+
+    expected: Mapping[str, Tensor]
+    found: Mapping[str, Tensor]
+    """Those under `prefix`, by the network's names for them."""
+    prefix: str
+
+    @property
+    def name(self) -> str:
+        return self.prefix.removesuffix(".") or "(top level)"
+
+    def misshapen(self) -> dict[str, tuple[torch.Size, torch.Size]]:
+        """The expected and the found shape, where they differ."""
+        shared = (name for name in self.expected if name in self.found and _matters(name))
+        shapes = {name: (self.expected[name].shape, self.found[name].shape) for name in shared}
+        return {name: pair for name, pair in shapes.items() if pair[0] != pair[1]}
+
+    def problems(self) -> list[str]:
+        missing = [name for name in self.expected if name not in self.found and _matters(name)]
+        # Never ignored: the tensors that a network has no place for could be the backdoor.
+        surplus = [name for name in self.found if name not in self.expected and _matters(name)]
+        return [
+            *(f"the tensor {name} is missing" for name in missing),
+            *(f"{name} has the shape {tuple(b)}, not {tuple(a)}" for name, (a, b) in self.misshapen().items()),
+            *(f"the network has no place for the tensor {name}" for name in surplus),
+        ]
+
+    def state(self) -> dict[str, Tensor]:
+        return {name: self.found[name] if _matters(name) else value for name, value in self.expected.items()}
+
+    def equals(self, other: "Match") -> bool:
+        names, other_names = (set(filter(_matters, match.found)) for match in (self, other))
+        return names == other_names and all(self.found[name].equal(other.found[name]) for name in names)
+
+
+def match_weights(network: nn.Module, tensors: Mapping[str, Tensor]) -> list[Match]:
+    """A match for each prefix, such as `state_dict.module.`, that names all the parameters; the best fit first.
+
+    If there is no such prefix, the one match is for the prefix that explains the most names.
+    """
+    expected, parameters = network.state_dict(), dict(network.named_parameters())
+    counts = Counter(
+        name[:start]
+        for name in tensors
+        for start in (0, *(dot.end() for dot in re.finditer(r"\.", name)))
+        if _renamed(name[start:], expected) in expected
+    )
+    order = {prefix: (-count, len(prefix), place) for place, (prefix, count) in enumerate(counts.items())}
+    matches, left = [], dict(tensors)
+    # The longest first, so that a set inside another, such as `ema.` at the top level, is no surplus of the outer one.
+    for prefix in sorted((prefix for prefix in counts if counts[prefix] >= len(parameters)), key=len, reverse=True):
+        match = _under(prefix, expected, left)
+        if parameters.keys() <= match.found.keys():
+            matches.append(match)
+            left = {name: tensor for name, tensor in left.items() if not name.startswith(prefix)}
+    if not matches:
+        return [_under(min(order, key=order.__getitem__, default=""), expected, tensors)]
+    first, *others = sorted(matches, key=lambda match: (len(match.problems()), order[match.prefix]))
+    # A moving average often covers the parameters alone, and is used with the model's own buffers.
+    return [first, *(replace(match, found={**first.found, **match.found}) for match in others)]
+
+
+def _under(prefix: str, expected: Mapping[str, Tensor], tensors: Mapping[str, Tensor]) -> Match:
+    found: dict[str, Tensor] = {}
+    for name in sorted((name for name in tensors if name.startswith(prefix)), key=len):
+        own = name.removeprefix(prefix)
+        renamed = _renamed(own, expected)
+        found[own if renamed in found else renamed] = tensors[name]
+    return Match(expected, found, prefix)
+
+
+def _renamed(name: str, expected: Mapping[str, Tensor]) -> str:
+    name = name.replace("_orig_mod.", "")  # torch.compile adds it.
+    candidates = (new + name.removeprefix(old) for old, new in RENAMINGS if name.startswith(old))
+    return next((candidate for candidate in candidates if candidate in expected), name)
+
+
+def _matters(name: str) -> bool:
+    return not name.endswith("num_batches_tracked")

@@ -1,0 +1,65 @@
+"""The forms of a timm network's stem that share one state dict, so that only images can tell them apart."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import product
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from trojbench.errors import UnsupportedError
+from trojbench.models.architectures import count_outputs
+from trojbench.models.loading import Loaded
+from trojbench.pixels import outputs
+from trojbench.stats.chance import near_chance
+
+TRIAL_IMAGES = 100
+
+
+def fit_stem(loaded: Loaded, images: Tensor, labels: Tensor, device: torch.device) -> Loaded:
+    """The form with the lowest loss, of those that are no less accurate than the form that was loaded."""
+    forms = list(stem_forms(loaded))
+    if len(forms) < 2:
+        return loaded
+    images, labels = images[:TRIAL_IMAGES], labels[:TRIAL_IMAGES]
+    logits = [outputs(form.model.to(device), images, device) for form in forms]
+    hits = [int((each.argmax(1) == labels).sum()) for each in logits]
+    rivals = [
+        index
+        for index in range(1, len(forms))
+        if hits[index] >= hits[0] and not near_chance(logits[index].argmax(1), labels, loaded.classes)
+    ]
+    return forms[min([0, *rivals], key=lambda index: float(cross_entropy(logits[index], labels)))]
+
+
+def stem_forms(loaded: Loaded) -> Iterator[Loaded]:
+    """Copies at stride 1 and 2, with and without the max-pool. The form that was loaded comes first."""
+    if not loaded.stem_is_unknown:
+        return
+    from trojbench.models.timm_models import stock_stem
+
+    stem = stock_stem(loaded.arch)
+    if stem is None or stem.conv not in dict(loaded.network.named_modules()):
+        return
+    stride = _conv(loaded.network, stem.conv).stride[0]
+    pooled = stem.pool is not None and isinstance(loaded.network.get_submodule(stem.pool[0]), nn.MaxPool2d)
+    for form in dict.fromkeys([(stride, pooled), *product((1, 2), (stem.pool is not None, False))]):
+        network = copy.deepcopy(loaded.network)
+        conv = _conv(network, stem.conv)
+        conv.stride = (form[0], form[0])
+        name = f"{conv.kernel_size[0]}x{conv.kernel_size[1]} at stride {form[0]}"
+        if stem.pool:
+            network.set_submodule(stem.pool[0], copy.deepcopy(stem.pool[1]) if form[1] else nn.Identity())
+            name += " with max-pool" if form[1] else " without max-pool"
+        with suppress(UnsupportedError):  # A form may shrink small images to nothing.
+            count_outputs(network.eval(), conv.weight.new_zeros(2, *loaded.shape), loaded.arch)
+            yield replace(loaded, network=network, stem=name)
+
+
+def _conv(network: nn.Module, name: str) -> nn.Conv2d:
+    conv = network.get_submodule(name)
+    assert isinstance(conv, nn.Conv2d)
+    return conv
