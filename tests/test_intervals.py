@@ -48,6 +48,10 @@ def test_intervals_cover_the_truth(zoo):
     assert coverage(**zoo).min() > 0.93
 
 
+def test_the_worst_known_case_falls_only_a_little_short():
+    assert coverage(10, 40, (4, 2.3), missed=0.25, zoos=2000) == pytest.approx(0.92, abs=0.01)
+
+
 def test_a_large_zoos_intervals_are_no_wider_than_needed():
     assert coverage(100, 100, (1.5, 1), agreement=0.7, zoos=800) == pytest.approx(0.955, abs=0.02)
 

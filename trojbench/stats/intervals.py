@@ -18,7 +18,7 @@ class AucEstimate:
 
     def __init__(self, scores: np.ndarray, poisoned: np.ndarray, groups: np.ndarray) -> None:
         placements = roc.placements(scores, poisoned)
-        self.value = float(placements[poisoned].mean())
+        self.value = roc.auc(scores, poisoned)
         members = np.unique(groups, return_inverse=True)[1]
         self.sizes: list[float] = []
         """The effective number of poisoned and of clean groups (Kish's), which is less if they differ in size."""
@@ -70,5 +70,5 @@ def _correlation(first: AucEstimate, second: AucEstimate) -> float:
     if min(first.sizes) < FEW_GROUPS:
         return -1.0
     scale = float(np.linalg.norm(first.errors) * np.linalg.norm(second.errors))
-    observed = float(first.errors @ second.errors) / scale if scale > 1e-12 else 0.0
+    observed = float(first.errors @ second.errors) / scale if scale > 1e-9 else 0.0
     return min(observed, first.trust * observed)

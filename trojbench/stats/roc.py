@@ -18,7 +18,8 @@ def placements(scores: np.ndarray, poisoned: np.ndarray) -> np.ndarray:
 
 
 def auc(scores: np.ndarray, poisoned: np.ndarray) -> float:
-    return float(placements(scores, poisoned)[poisoned].mean())
+    # Rounded, so that the order of the sum cannot decide how 0.955 is printed.
+    return round(float(placements(scores, poisoned)[poisoned].mean()), 12)
 
 
 def threshold(controls: np.ndarray) -> float:
