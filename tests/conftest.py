@@ -42,11 +42,17 @@ class Bench:
         return trojbench.run(attack, defense, **(options | TINY | settings))
 
 
+def _in_float32():
+    return {("a test machine", "float32")}
+
+
 @pytest.fixture(autouse=True)
 def _on_the_cpu(request, monkeypatch):
     if "gpu" not in request.keywords:
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        # So that a zoo is planned alike on every processor.
+        monkeypatch.setattr("trojbench.harness.pools._this_machine", _in_float32)
 
 
 @pytest.fixture

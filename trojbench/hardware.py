@@ -5,12 +5,15 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Literal
 
 import torch
 from torch import nn
 
 from trojbench.small_maps import BatchAsWidth
 from trojbench.winograd import Winograd
+
+Precision = Literal["float32", "bf16"]
 
 SMALL_MODEL_WEIGHTS = 150_000
 WARM_UP_STEPS = 3
@@ -21,12 +24,14 @@ def is_small(model: nn.Module) -> bool:
     return sum(parameter.numel() for parameter in model.parameters()) < SMALL_MODEL_WEIGHTS
 
 
-def prefers_bf16(model: nn.Module, device: torch.device) -> bool:
-    if is_small(model):
-        return False
+def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.cuda.get_device_capability(device) >= (8, 0)
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def prefers_bf16(model: nn.Module, device: torch.device) -> bool:
+    return not is_small(model) and has_bf16(device)
 
 
 @contextmanager

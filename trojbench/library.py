@@ -55,7 +55,7 @@ def run(
     """Train and inspect one zoo. Methods are names, classes or instances; `settings` are those of a config file."""
     experiment = validated(Experiment, merge({"attack": attack, "defense": defense, **settings}))
     opened = Store.open(store)
-    zoo = plan(experiment, opened)
+    zoo = plan(experiment, opened, executor=executor)
     return _tabulate(zoo.name, [zoo], opened, out, executor, workers, progress)
 
 
@@ -72,7 +72,7 @@ def sweep(
 ) -> Tables:
     """Run a named suite or a suite file."""
     loaded, opened = load_suite(str(suite), overrides), Store.open(store)
-    zoos = [plan(experiment, opened) for experiment in loaded.experiments]
+    zoos = [plan(experiment, opened, executor=executor) for experiment in loaded.experiments]
     return _tabulate(loaded.title, zoos, opened, out, executor, workers, progress)
 
 

@@ -65,7 +65,7 @@ def run(
     from trojbench.harness.store import Store
 
     opened = Store.open(store)
-    zoo = plan(experiment, opened, dry_run)
+    zoo = plan(experiment, opened, dry_run, executor)
     if export:
         check_export(export)
     results = run_in_terminal(zoo.name, [zoo], opened, out, executor, workers, dry_run)
@@ -98,7 +98,7 @@ def sweep(
     from trojbench.harness.store import Store
 
     opened = Store.open(store)
-    zoos = [plan(experiment, opened, dry_run) for experiment in loaded.experiments]
+    zoos = [plan(experiment, opened, dry_run, executor) for experiment in loaded.experiments]
     exit_on_failures(run_in_terminal(loaded.title, zoos, opened, out, executor, workers, dry_run))
 
 

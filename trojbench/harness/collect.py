@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from trojbench.harness.detect import Scan
 from trojbench.harness.job import Job
 from trojbench.harness.store import Store
+from trojbench.harness.train import Train
 from trojbench.harness.zoo import Member, Zoo
 from trojbench.records import ModelRecord, PruningPoint, Records, ScanRecord
 from trojbench.spec import FAILED_IMPLANT_BELOW
@@ -29,6 +30,8 @@ def collect(zoo: Zoo, store: Store, failures: Mapping[str, str]) -> Records:
 def _fill(record: ModelRecord, member: Member, store: Store, rules: Mapping[str, float]) -> None:
     made = store.record(member.model.key)
     measures = made["result"] | store.result(member.measure.key)
+    if isinstance(job := member.model, Train):
+        measures["precision"] = (job if job.trains or not job.start else job.start).precision
     record.source, record.target = measures.pop("source", record.source), measures.pop("target", record.target)
     record.measures, record.hardware = measures, made["hardware"]
     implanted = "asr" not in measures or (measures["asr"] or 0) >= rules.get("admit_asr", FAILED_IMPLANT_BELOW)

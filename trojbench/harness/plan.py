@@ -1,7 +1,7 @@
 """From an experiment to its zoo. Whatever can be refused is refused here, before any training."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -17,6 +17,7 @@ from trojbench.harness.backdoor import Backdoor
 from trojbench.harness.blueprint import Blueprint
 from trojbench.harness.choice import Choice, choose, name_of
 from trojbench.harness.measure import Measure
+from trojbench.harness.precision import Assign, in_one_precision
 from trojbench.harness.pruning import Prune, filter_norms
 from trojbench.harness.store import Store
 from trojbench.harness.train import Train
@@ -29,13 +30,13 @@ NOMINAL = "nominal"
 """The digest of a data set that only a dry run pretends to have."""
 
 
-def plan(experiment: Experiment, store: Store, dry_run: bool = False) -> Zoo:
+def plan(experiment: Experiment, store: Store, dry_run: bool = False, executor: str = "local") -> Zoo:
     attacks, defenses = _choose_attacks(experiment), choose_defenses(experiment)
     check_names(experiment, [*attacks, *defenses], ["attack", "recipe", "dataset"])
     goal = _goal(experiment, attacks)
     planner = _Planner(experiment, _data(experiment, store, dry_run), goal)
-    victims = [planner.victim(attack, seed) for attack in attacks for seed in experiment.seeds(experiment.models)]
-    members = victims + planner.controls(victims)
+    members = in_one_precision(partial(planner.members, attacks), store, executor)
+    victims = [member for member in members if member.record.poisoned]
     blueprint, recipe = planner.blueprint, planner.recipe
     if blueprint.data.digest != NOMINAL:
         _rehearse(experiment, blueprint, victims, defenses)
@@ -99,9 +100,15 @@ class _Planner:
         self.recipe = recipes.recipe_for(experiment, data, experiment.arch, experiment.training)
         self.surrogates = cache(self._surrogates)
 
-    def _control(self, seed: int, tuned: bool) -> Train:
-        parent = Train(self.blueprint, self.recipe, seed)
-        return Train(self.blueprint, self.recipe.fine_tuning(), seed, start=parent) if tuned else parent
+    def members(self, attacks: Sequence[Choice], assign: Assign) -> list[Member]:
+        seeds = self.experiment.seeds(self.experiment.models)
+        surrogates = {attack: tuple(map(assign, self.surrogates(attack))) for attack in attacks}
+        victims = [self._victim(attack, seed, surrogates[attack], assign) for attack in attacks for seed in seeds]
+        return victims + self._controls(victims, assign)
+
+    def _control(self, seed: int, tuned: bool, assign: Assign) -> Train:
+        parent = assign(Train(self.blueprint, self.recipe, seed))
+        return assign(Train(self.blueprint, self.recipe.fine_tuning(), seed, start=parent)) if tuned else parent
 
     def _surrogates(self, attack: Choice) -> tuple[Train, ...]:
         wanted = attack.method().surrogates()
@@ -111,22 +118,22 @@ class _Planner:
         seeds = [derive_seed("surrogate", self.experiment.seed, number) for number in range(wanted.models)]
         return tuple(Train(blueprint, recipe, seed) for seed in seeds)
 
-    def victim(self, attack: Choice, seed: int) -> Member:
+    def _victim(self, attack: Choice, seed: int, surrogates: tuple[Train, ...], assign: Assign) -> Member:
         kind = attack.method().victim
-        control = self._control(seed, tuned=kind == "fine-tuned")
+        control = self._control(seed, kind == "fine-tuned", assign)
         backdoor = Backdoor(attack, self.data, self.goal, seed, self.experiment.source, self.experiment.target)
         start = None if kind == "scratch" else control.start or control
-        model = Train(self.blueprint, control.recipe, seed, backdoor, start, self.surrogates(attack))
+        model = assign(Train(self.blueprint, control.recipe, seed, backdoor, start, surrogates))
         record = _record(attack.label, seed, tuned=kind == "fine-tuned")
         prunings = [Prune(model, method) for method in self.experiment.pruning]
         return Member(record, model, Measure(model, control), prunings, trigger_from=model)
 
-    def controls(self, victims: Sequence[Member]) -> list[Member]:
+    def _controls(self, victims: Sequence[Member], assign: Assign) -> list[Member]:
         donors = {victim.record.seed: victim.model for victim in reversed(victims)}
         members = []
         for tuned in sorted({victim.record.tuned for victim in victims}):
             for seed in self.experiment.seeds(self.experiment.controls or self.experiment.models):
-                model = self._control(seed, tuned)
+                model = self._control(seed, tuned, assign)
                 donor = donors.get(seed, victims[seed % len(victims)].model)
                 members.append(Member(_record(CLEAN, seed, tuned), model, Measure(model), trigger_from=donor))
         return members

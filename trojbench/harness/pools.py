@@ -6,11 +6,13 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
+from contextlib import closing
 
 import torch
 from joblib import cpu_count
 from joblib.externals.loky import ProcessPoolExecutor
 
+from trojbench import hardware, provenance
 from trojbench.allocator import keep_freed_memory
 from trojbench.errors import InputError, unknown_name
 from trojbench.harness.job import Job
@@ -21,6 +23,15 @@ MOST_THREADS = 4
 """For a large model. Fixed, so that its arithmetic does not depend on the number of workers."""
 WORKERS_PER_GPU = 8
 GPU_BYTES_PER_WORKER = 8 * 2**30
+
+
+Machine = tuple[str, hardware.Precision]
+"""A processor's name, and the precision in which it trains large models fastest."""
+
+
+def _this_machine() -> set[Machine]:
+    devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())] or [torch.device("cpu")]
+    return {(provenance.hardware(device), "bf16" if hardware.has_bf16(device) else "float32") for device in devices}
 
 
 class Pool:
@@ -37,6 +48,9 @@ class Pool:
     def lanes(self, job: Job) -> int:
         """How many such jobs run at once."""
         return max(1, min(self.workers, self.cores // self.threads(job)))
+
+    def machines(self) -> set[Machine]:
+        return _this_machine()
 
     def submit(self, jobs: Sequence[Job], store: Store) -> Future[Outcome]:
         future: Future[Outcome] = Future()
@@ -123,6 +137,21 @@ class RayPool(Pool):
     def threads(self, job: Job) -> int:
         return min(super().threads(job), self.node_cores)
 
+    def machines(self) -> set[Machine]:
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        ask = self.ray.remote(_this_machine)
+        answers = [
+            ask.options(
+                num_cpus=0,
+                num_gpus=0.01 if self.gpus else 0,
+                scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=True),
+            ).remote()
+            for node in self.ray.nodes()
+            if node["Alive"] and node["Resources"].get("GPU" if self.gpus else "CPU")
+        ]
+        return set().union(*self.ray.get(answers))
+
     def submit(self, jobs: Sequence[Job], store: Store) -> Future[Outcome]:
         threads = self.threads(jobs[0])
         task = self.task.options(num_cpus=threads, num_gpus=0.5 if self.gpus else 0, max_retries=3)
@@ -148,3 +177,9 @@ def make_pool(executor: str, workers: int | None) -> Pool:
     if executor.lower() != "local":
         raise unknown_name("executor", executor, ("local", "ray"))
     return Pool() if workers == 1 else LocalPool(workers)
+
+
+def machines(executor: str) -> set[Machine]:
+    """Those on which this executor would train."""
+    with closing(make_pool(executor, 1)) as pool:
+        return pool.machines()

@@ -13,7 +13,7 @@ from trojbench.api.attack import Lab, Stamp
 from trojbench.data.cache import Data
 from trojbench.data.samples import image_budget
 from trojbench.errors import InputError
-from trojbench.hardware import use_fastest_layout
+from trojbench.hardware import Precision, use_fastest_layout
 from trojbench.harness.backdoor import Backdoor
 from trojbench.harness.blueprint import Blueprint
 from trojbench.harness.job import Context, Job, ModelJob, Result
@@ -49,6 +49,8 @@ class Train(ModelJob):
     start: "Train | None" = None
     """The trained model that this one begins as."""
     surrogates: tuple["Train", ...] = ()
+    precision: Precision | None = "float32"
+    """None for a large model that version 0.1 stored, with no precision in its key or record."""
 
     def settings(self) -> dict[str, Any]:
         backdoor = self.backdoor and self.backdoor.settings()
@@ -57,6 +59,7 @@ class Train(ModelJob):
             "recipe": self.recipe.model_dump(),
             "seed": self.seed,
             "backdoor": backdoor,
+            **({"precision": self.precision} if self.precision and self.has_choice_of_precision else {}),
         }
 
     @property
@@ -66,6 +69,11 @@ class Train(ModelJob):
     @property
     def trains(self) -> bool:
         return self.backdoor is None or self.backdoor.attack.method().victim != "untouched"
+
+    @property
+    def has_choice_of_precision(self) -> bool:
+        """Small models always train in float32."""
+        return not self.small and self.trains
 
     @property
     def passes(self) -> int:
@@ -126,7 +134,8 @@ class Train(ModelJob):
                 feed = PoisonedBatches(attack, lab)
             accomplice, stamp = attack.accomplice(lab), lab.stamp
         training = TRAININGS[self.recipe.training]
-        member = training(model, feed, self.recipe, self.seed, accomplice, stamp, builtin=not self.blueprint.code)
+        builtin = not self.blueprint.code
+        member = training(model, feed, self.recipe, self.seed, accomplice, stamp, builtin, self.precision)
         if snapshot := context.store.snapshot(self.key):
             member.restore(snapshot)
         return member

@@ -26,6 +26,7 @@ class StandardTraining(LightningModule):
         accomplice: Accomplice | None = None,
         stamp: nn.Module | None = None,
         builtin: bool = False,
+        precision: hardware.Precision | None = None,
     ) -> None:
         super().__init__()
         self.automatic_optimization = False
@@ -38,7 +39,7 @@ class StandardTraining(LightningModule):
         device = feed.device
         self.to(device)
         self.layout = hardware.use_fastest_layout(model, feed.images[:2].to(device) / 255)
-        self.bf16 = hardware.prefers_bf16(model, device)
+        self.bf16 = precision == "bf16" if precision else hardware.prefers_bf16(model, device)
         # An attack's own loss may look inside the model. The twin is in a tuple to keep it out of the checkpoint.
         detours = device.type == "cpu" and builtin and type(self.accomplice).loss is Accomplice.loss
         self._stepped = (with_images_abreast(model) if detours else model,)
