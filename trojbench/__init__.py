@@ -1,5 +1,6 @@
 """A benchmark for backdoor attacks on image classifiers and the detectors that find them."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,9 @@ if TYPE_CHECKING:
     from trojbench.errors import InputError, UnsupportedError
     from trojbench.library import evaluate, run, sweep
     from trojbench.scanning import scan
+
+# Threads that spin while they wait take several times the CPU on a busy machine. OpenMP reads this as PyTorch loads.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 __all__ = [
     "Accomplice",

@@ -1,13 +1,13 @@
 """Decodes picture files of any size and colour mode to one shape."""
 
 import math
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image, ImageOps
 
 from trojbench.errors import InputError
@@ -44,7 +44,7 @@ class Pictures:
 
         # Threads only pay where Pillow, which releases the interpreter's lock, has real work to do.
         if math.prod(self.shape[1:]) > THREADED_PIXELS:
-            with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+            with ThreadPoolExecutor(min(8, torch.get_num_threads())) as pool:
                 list(pool.map(decode, range(len(files))))
         else:
             for index in range(len(files)):

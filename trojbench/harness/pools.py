@@ -41,9 +41,12 @@ class Pool:
         self.cores = cpu_count()
         self.gpus = torch.cuda.device_count()
         self.workers = 1
+        # PyTorch's own count reflects the user's limit, from OMP_NUM_THREADS or `torch.set_num_threads`.
+        self.job_cores = min(self.cores, torch.get_num_threads())
+        """The most that one job may take."""
 
     def threads(self, job: Job) -> int:
-        return 1 if self.gpus or job.subject.small else min(self.cores, MOST_THREADS)
+        return 1 if self.gpus or job.subject.small else min(self.job_cores, MOST_THREADS)
 
     def lanes(self, job: Job) -> int:
         """How many such jobs run at once."""
@@ -130,12 +133,9 @@ class RayPool(Pool):
             raise InputError("The Ray cluster has no node with a CPU.")
         self.cores = int(sum(node["CPU"] for node in nodes))
         self.gpus = int(sum(node.get("GPU", 0) for node in nodes))
-        self.node_cores = int(min(node["CPU"] for node in nodes))
+        self.job_cores = int(min(node["CPU"] for node in nodes))
         self.workers = workers or self.gpus * 2 or self.cores
         self.task = ray.remote(_work_on_shared_store)
-
-    def threads(self, job: Job) -> int:
-        return min(super().threads(job), self.node_cores)
 
     def machines(self) -> set[Machine]:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy

@@ -14,6 +14,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import nn
 
 from trojbench import hardware
+from trojbench.denormals import denormals_flushed
 from trojbench.failures import Terminated
 from trojbench.seeds import OwnGlobals
 from trojbench.training.modules import StandardTraining
@@ -98,7 +99,8 @@ def fit(members: Sequence[StandardTraining], after_epoch: Callable[[], None] = l
             plugins=[LightningEnvironment()],
         )
         try:
-            trainer.fit(Cohort(members, after_epoch), stretches)
+            with denormals_flushed():
+                trainer.fit(Cohort(members, after_epoch), stretches)
         except SystemExit as stop:
             # Lightning turns SIGTERM into a clean exit, and Ctrl-C into an exit that a notebook cannot tell apart.
             if trainer.received_sigterm:
