@@ -10,7 +10,7 @@ from conftest import IMPLANTS, TINY, options
 from detectors import STRIPES
 
 from trojbench.harness.plan import plan
-from trojbench.suites import load_suite, suite_paths
+from trojbench.suites import load_suite, read_settings, suite_paths
 
 DETECTORS = Path(__file__).with_name("detectors.py")
 CONTRACT = {
@@ -113,6 +113,7 @@ def test_failed_jobs_exit_with_four(cli):
         ("--attack utt --set badnet.height=4", "Cannot set badnet.height"),
         ("--attack utt --set recipe.lr=0", "recipe.lr = 0"),
         ("--attack utt --set utt.norm", "KEY=VALUE"),
+        pytest.param("--attack utt --set utt.norm=" + "[" * 5000, "not valid JSON", id="nested"),
         ("--attack utt --set recipe.training=pgd", "--training"),
         ("--attack utt --set modles=3", "Did you mean models"),
         ("--attack utt --models 0", "models = 0"),
@@ -150,6 +151,12 @@ def test_a_config_as_people_type_it(cli, encoding):
         ("attack: utt\nset:\n\tutt.norm: 3", "line 3"),
         ("attacks: utt", "Did you mean attack"),
         ("- utt", "name: value"),
+        pytest.param("attack: " + "[" * 1000 + "]" * 1000, "20 levels", id="nested"),
+        pytest.param("attack: " + "[" * 100_000, "20 levels", id="unclosed"),
+        pytest.param("- " * 100_000, "20 levels", id="nested blocks"),
+        ("attack: &loop [*loop]", "contains itself"),
+        ("attack: utt\nname: 2024-13-01", "line 2"),
+        ("attack: utt\n[a, b]: 1", "a key must be a name"),
         ("attack: !!python/object/apply:os.getcwd []", "not valid YAML"),
     ],
 )
@@ -157,6 +164,20 @@ def test_a_bad_config_is_explained(cli, text, message):
     Path("run.yaml").write_text(text)
     code, _, error = cli("run", "--config", "run.yaml")
     assert code == 2 and message in error
+
+
+def test_no_break_spaces_read_as_spaces_except_within_a_name(tmp_path):
+    text = "attack: [badnet, tb] # two\nset:\n  tb.rate: 0.3 \ndefense:\n  - nc\ndataset: my images\n"
+    (tmp_path / "run.yaml").write_bytes(text.replace(" ", "\u00a0").encode())
+    expected = {"attack": ["badnet", "tb"], "set": {"tb.rate": 0.3}, "defense": ["nc"], "dataset": "my\u00a0images"}
+    assert read_settings(tmp_path / "run.yaml") == expected
+
+
+@pytest.mark.parametrize("asked", ["--defense=topo", "--analysis=topology"])
+def test_without_gudhi_topology_says_how_to_get_it(cli, tmp_path, monkeypatch, asked):
+    monkeypatch.setitem(sys.modules, "gudhi", None)
+    code, _, error = cli("run", "--attack", "badnet", asked, *QUICK)
+    assert code == 2 and "pip install gudhi" in error and not list(tmp_path.glob("store/entries/*"))
 
 
 def test_a_sweep_refuses_a_setting_that_no_experiment_uses(cli):

@@ -8,18 +8,15 @@ from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import yaml
-
 from trojbench import registry
 from trojbench.errors import InputError, unknown_name, validated
+from trojbench.yaml_files import read_yaml
 
 if TYPE_CHECKING:
     from trojbench.spec import Experiment
 
 CONFIGS = Path(str(files("trojbench_configs")))
-MAX_BYTES = 1_000_000
 MAX_EXPERIMENTS = 1000
-MAX_ALIASES = 20
 NAMED_ANYWAY = ("dataset", "arch", "training", "goal")
 
 
@@ -30,35 +27,8 @@ class Suite:
     experiments: list["Experiment"]
 
 
-class _Loader(yaml.SafeLoader):
-    """Reads keys in any letter case, and refuses a repeated one, which YAML would drop in silence."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            key.value = str(key.value).strip().lower()
-            if key.value in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is set twice", problem_mark=key.start_mark)
-            seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
 def read_settings(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise InputError(f"The file {path} does not exist.")
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path} is over the limit of {MAX_BYTES:,} bytes for a settings file.")
-    content = path.read_bytes()
-    try:
-        if sum(isinstance(event, yaml.AliasEvent) for event in yaml.parse(content)) > MAX_ALIASES:
-            raise InputError(f"{path} is over the limit of {MAX_ALIASES} YAML aliases.")
-        settings = yaml.load(content, _Loader)
-    except yaml.reader.ReaderError as error:
-        raise InputError(f"{path} is not UTF-8 or UTF-16 text: {error.reason} at position {error.position}.") from None
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise InputError(f"{path}, line {line}, is not valid YAML: {error.problem}.") from None
-    return _mapping(settings, str(path))
+    return _mapping(read_yaml(path), str(path))
 
 
 def _mapping(value: Any, place: str) -> dict[str, Any]:
@@ -119,7 +89,7 @@ def load_suite(suite: str, overrides: Mapping[str, Any]) -> Suite:
 
     path = _locate(suite)
     shared = _inherit(path)
-    title = str(shared.pop("title", path.stem))
+    title = str(shared.pop("title", None) or path.stem)
     grid = _mapping(shared.pop("grid", None) or {}, f"`grid` in {path}")
     grid = {name: values if isinstance(values, list) else [values] for name, values in grid.items()}
     grid = {name: values for name, values in grid.items() if name not in overrides}

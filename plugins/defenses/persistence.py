@@ -1,10 +1,13 @@
 """Correlations between neurons, and the Vietoris-Rips persistence of the distances that they define."""
 
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from trojbench import UnsupportedError
 
 CONSTANT = 1e-5
 """A neuron is constant if it moves by less than this share of its size: float32 rounding does as much."""
@@ -73,8 +76,17 @@ def checked(distances: np.ndarray) -> np.ndarray:
     return matrix
 
 
+def require_gudhi() -> None:
+    if find_spec("gudhi") is None:
+        raise UnsupportedError(
+            "persistent homology needs gudhi. Run `pip install gudhi`, or on Linux ARM, where it has no wheel, "
+            "build it from its source (https://gudhi.inria.fr)."
+        )
+
+
 def rips(matrix: np.ndarray) -> Diagram:
     """The exact diagram of a `checked` matrix."""
+    require_gudhi()
     from gudhi.sklearn.rips_persistence import RipsPersistence
 
     if len(matrix) < 2:

@@ -28,6 +28,10 @@ class Topological(Probing):
     landmarks: int = Field(300, ge=4, le=3000)
     """The most neurons from which H1 is computed. With more, it is approximated from that many, spread far apart."""
 
+    def check(self, suspect: Suspect) -> None:
+        persistence.require_gudhi()
+        super().check(suspect)
+
     def stimuli(self, suspect: Suspect) -> Stimuli:
         stimuli = super().stimuli(suspect)
         if self.variant == "zones":

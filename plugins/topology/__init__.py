@@ -7,6 +7,7 @@ import pandas as pd
 
 from trojbench import UnsupportedError
 from trojbench.api.study import Study, Subject
+from trojbench_plugins.defenses.persistence import require_gudhi
 from trojbench_plugins.defenses.topo import Topological
 from trojbench_plugins.topology import figures, tables
 from trojbench_plugins.topology.gaussians import mixed_gaussians
@@ -35,6 +36,7 @@ def study(subjects: Iterable[Subject], seed: int) -> Study:
 
 
 study.builds_on = (Topological,)  # type: ignore[attr-defined]
+study.check = require_gudhi  # type: ignore[attr-defined]
 
 
 def _add_zoo(result: Study, shapes: list[Shape]) -> None:

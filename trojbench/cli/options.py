@@ -1,6 +1,5 @@
 """Options that several commands share."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -33,13 +32,15 @@ DryRun = Annotated[bool, Option("--dry-run", help="Show the job count and a time
 
 def given(assignments: list[str] | None, **options: Any) -> dict[str, Any]:
     """The settings on the command line."""
+    from pydantic_core import from_json  # Unlike `json`, it limits the nesting.
+
     settings = {}
     for assignment in assignments or ():
         name, equals, text = (part.strip() for part in assignment.partition("="))
         if not (name and equals):
             raise InputError(f"--set takes KEY=VALUE, as in utt.norm=5, not {assignment!r}.")
         try:
-            value = json.loads(text) if text.startswith(("[", "{")) or text == "null" else text
+            value = from_json(text.replace("\u00a0", " ")) if text.startswith(("[", "{")) or text == "null" else text
         except ValueError as error:
             raise InputError(f"The value of {name} is not valid JSON: {error}.") from None
         settings[name.lower() if "." in name else name.lower().replace("-", "_")] = value

@@ -68,7 +68,8 @@ class Zoo:
 
 def choose_defenses(inspection: Inspection) -> list[Choice]:
     for name in inspection.analysis:
-        registry.load("analyses", name)
+        if check := getattr(registry.load("analyses", name), "check", None):
+            check()
     labels = [registry.label(name_of("defenses", wanted)) for wanted in inspection.defense]
     pairs = zip(inspection.defense, labels, strict=True)
     return [choose("defenses", wanted, {}, inspection.parameters(label)) for wanted, label in pairs]
