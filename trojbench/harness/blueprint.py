@@ -7,7 +7,8 @@ from torch import nn
 
 from trojbench import hardware, registry
 from trojbench.data.cache import Data
-from trojbench.models.architectures import build
+from trojbench.errors import InputError
+from trojbench.models.architectures import build, is_builtin
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,11 @@ class Blueprint:
 
     @classmethod
     def of(cls, arch: str, data: Data) -> Self:
+        if "." in arch and is_builtin(arch):
+            raise InputError(
+                f"{arch} names pretrained weights, but models are trained from scratch. "
+                f"Give the architecture alone: {arch.partition('.')[0]}."
+            )
         model = build(arch, data.shape, data.classes, data.mean, data.std)
         return cls(registry.portable(arch), registry.source_digest(arch), data, hardware.is_small(model))
 
