@@ -269,7 +269,7 @@ class ExitsInCheck(Corner):
 
 class ExitsInTrigger(Defense):
     def scan(self, suspect):
-        return Evidence(score=0, target=1, trigger=lambda _: sys.exit(0))
+        return Evidence(score=9, target=1, trigger=lambda _: sys.exit(0))
 
 
 class Refuses(Defense):

@@ -1,12 +1,17 @@
 import argparse
 import json
+import pickle
 import sys
+from collections import OrderedDict
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import timm
 import torch
+import torchvision
+from conftest import TINY, options
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
@@ -15,7 +20,7 @@ from torch import nn
 from trojbench import InputError, UnsupportedError
 from trojbench.models import limits
 from trojbench.models.architectures import build, is_builtin
-from trojbench.models.loading import load_model
+from trojbench.models.loading import load_model, load_weight_sets
 from trojbench.models.normalisation import parse_normalisation
 
 SHAPE = (3, 8, 8)
@@ -192,6 +197,95 @@ def test_files_that_hold_no_model(tmp_path, content, message):
         load_model(tmp_path / "w.safetensors", "lenet5", SHAPE)
 
 
+def test_formats_that_cannot_be_read_safely_are_named(tmp_path, nets, network):
+    torch.save(network.state_dict(), tmp_path / "4.pt", pickle_protocol=4)
+    torch.save(network.state_dict(), tmp_path / "5.pt", pickle_protocol=5, _use_new_zipfile_serialization=False)
+    (tmp_path / "plain.pkl").write_bytes(pickle.dumps(network.state_dict(), 4))
+    for name in ("4.pt", "5.pt", "plain.pkl"):
+        with pytest.raises(InputError, match="pickle protocol 4 or 5"):
+            load_model(tmp_path / name, f"{nets}:net", SHAPE)
+    torch.export.save(torch.export.export(network, (IMAGES,)), tmp_path / "m.pt2")
+    for arch in (None, f"{nets}:net"):
+        with pytest.raises(InputError, match=r"is a torch\.export archive"):
+            load_model(tmp_path / "m.pt2", arch, SHAPE)
+    torch.save(torch.export.load(tmp_path / "m.pt2").state_dict, tmp_path / "w.pt")
+    torch.testing.assert_close(load_model(tmp_path / "w.pt", f"{nets}:net", SHAPE).model(IMAGES), network(IMAGES))
+
+
+def test_an_average_of_the_parameters_alone_takes_the_models_buffers(tmp_path, nets, network):
+    average = {name: 2 * parameter.detach() for name, parameter in network.named_parameters()}
+    torch.save({"ema": average, "state_dict": network.state_dict()}, tmp_path / "w.pt")
+    first, second = load_weight_sets(tmp_path / "w.pt", f"{nets}:net", SHAPE)
+    assert (first.weights, second.weights) == ("state_dict", "ema")
+    torch.testing.assert_close(first.model(IMAGES), network(IMAGES))
+    network.load_state_dict(average, strict=False)
+    torch.testing.assert_close(second.model(IMAGES), network(IMAGES))
+
+
+def named(**layers):
+    return nn.Sequential(OrderedDict(layers))
+
+
+@pytest.mark.parametrize("name", ["resnet18", "resnet18_comp", "densenet121", "densenet121_comp", "vgg11_comp"])
+def test_trojanzoo_checkpoints(tmp_path, name):
+    arch = name.removesuffix("_comp")
+    if arch == "vgg11":
+        layers = torchvision.models.vgg.make_layers(torchvision.models.vgg.cfgs["A"]).named_children()
+        head = named(fc1=nn.Linear(512, 512), a=nn.ReLU(), fc2=nn.Linear(512, 512), b=nn.ReLU(), fc3=nn.Linear(512, 10))
+    elif arch == "resnet18":
+        *layers, _, (_, fc) = torchvision.models.resnet18(num_classes=7).named_children()
+        head = named(fc=fc)
+        if name != arch:
+            layers = [("conv1", nn.Conv2d(3, 64, 3, 1, 1, bias=False)), *layers[1:3], *layers[4:]]
+    else:
+        stock = torchvision.models.densenet121(num_classes=10)
+        layers, head = [*stock.features.named_children(), ("relu", nn.ReLU())], named(fc=stock.classifier)
+        if name != arch:
+            layers = [("conv0", nn.Conv2d(3, 64, 3, 1, 1, bias=False)), *layers[4:]]
+    model = named(features=named(**dict(layers)), pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), classifier=head)
+    torch.save(model.eval().state_dict(), tmp_path / "w.pth")
+    images = torch.rand(2, 3, 48, 48)
+    torch.testing.assert_close(load_model(tmp_path / "w.pth", arch, (3, 48, 48)).model(images), model(images))
+
+
+def test_a_renamed_tensor_hides_no_other(tmp_path, nets, network):
+    torch.save(dict(network.state_dict()) | {"features.3.bias": torch.ones(4)}, tmp_path / "w.pt")
+    with pytest.raises(InputError, match=r"no place for the tensor features\.3\.bias"):
+        load_model(tmp_path / "w.pt", f"{nets}:net", SHAPE)
+
+
+def test_a_pretrained_tag_is_refused_for_training(bench):
+    with pytest.raises(InputError, match=r"names pretrained weights.*alone: resnet18\."):
+        bench.plan(arch="resnet18.a1_in1k")
+
+
+class WithFeatures(nn.Module):
+    """Returns features as well: always, or in training mode alone."""
+
+    always = True
+
+    def __init__(self, num_classes, in_chans, img_size):
+        super().__init__()
+        self.body, self.head = nn.Linear(in_chans * img_size**2, 16), nn.Linear(16, num_classes)
+
+    def forward(self, images):
+        features = self.body(images.flatten(1)).relu()
+        return (features, self.head(features)) if self.always or self.training else self.head(features)
+
+
+class WithFeaturesInTraining(WithFeatures):
+    always = False
+
+
+@pytest.mark.parametrize("name", ["WithFeatures", "WithFeaturesInTraining"])
+def test_a_network_with_several_outputs_is_trained_exported_and_evaluated(cli, name):
+    arch = f"{__name__}:{name}"
+    settings = options(TINY, {"arch": arch, "epochs": 8, "admit_asr": 0})
+    assert cli("run", "--attack", "badnet", *settings, "--workers", 1, "--export", "zoo", "--out", "own")[0] == 0
+    assert cli("evaluate", "zoo", "--arch", arch, "--defense", "detectors:Noise", "--workers", 1)[0] == 0
+    assert all(pd.read_csv(f"{out}/models.csv").acc.min() > 0.8 for out in ("own", "results"))
+
+
 def test_limits(tmp_path, nets, network, monkeypatch):
     huge = {"3.weight": torch.zeros(1).expand(10**7, 180), "3.bias": torch.zeros(1).expand(10**7)}
     torch.save(dict(network.state_dict()) | huge, tmp_path / "w.pt")
@@ -309,6 +403,20 @@ def test_onnx_takes_batches_and_gives_gradients(tmp_path, network, form):
         images = IMAGES.clone().requires_grad_()
         results.append((model(images), torch.autograd.grad(model(images)[:, 1].sum(), images)))
     torch.testing.assert_close(*results)
+
+
+def test_onnx_batch_norm_from_opset_14_on(tmp_path, network):
+    write_onnx(tmp_path / "m.onnx", network, "1, 3, 8, 8")
+    onnx = pytest.importorskip("onnx")
+    model = onnx.load(tmp_path / "m.onnx")
+    model.opset_import[0].version = 14
+    names = ["weight", "bias", "running_mean", "running_var"]
+    for name in names:
+        model.graph.initializer.append(onnx.numpy_helper.from_array(network[1].state_dict()[name].numpy(), name))
+    model.graph.node.insert(3, onnx.helper.make_node("BatchNormalization", ["maps", *names], ["bn"], training_mode=0))
+    model.graph.node[4].input[0] = "bn"
+    onnx.save(model, tmp_path / "m.onnx")
+    torch.testing.assert_close(load_model(tmp_path / "m.onnx", None, SHAPE).model(IMAGES), network(IMAGES))
 
 
 def test_onnx_that_differs_from_onnxruntime_or_names_a_function_is_refused(tmp_path, network, monkeypatch):

@@ -1,9 +1,12 @@
 import json
 import pickle
 import shutil
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
+import timm
 import torch
 import torchvision
 from hypothesis import given, settings
@@ -11,7 +14,8 @@ from hypothesis import strategies as st
 from PIL import Image
 from safetensors.torch import save_file
 
-from trojbench import InputError
+import trojbench
+from trojbench import Defense, Evidence, InputError
 from trojbench.models.small import lenet5
 from trojbench.zoos import read_zoo
 
@@ -175,4 +179,91 @@ def test_trojai_layouts(tmp_path):
 
     torch.save(network, tmp_path / "models" / "id-00000000" / "model.pt")
     with pytest.raises(InputError, match="would run that code"):
-        read_zoo(tmp_path, [], None, None, None)
+        read_zoo(tmp_path, [], None, None, None)[0].load()
+
+
+def test_trojai_round_1_gets_whole_bgr_images_that_span_0_to_1(tmp_path):
+    network = torchvision.models.squeezenet1_1(num_classes=5).eval()
+    pixels = np.random.default_rng(0).integers(0, 40, (224, 224, 3)) + np.array([50, 100, 150])
+    folder = trojai_model(tmp_path, 0, 0, {"MODEL_ARCHITECTURE": "squeezenetv1_1"})
+    torch.save(network.state_dict(), folder / "model.pt")
+    picture(folder / "example_data" / "class_4_example_0.png", pixels)
+    picture(tmp_path / "own" / "4" / "0.png", pixels)
+    expected = network(torch.tensor((pixels[..., [2, 1, 0]] - 50) / 139).permute(2, 0, 1)[None].float())
+    for data in (None, tmp_path / "own"):
+        model, images, _ = read_zoo(tmp_path, [], data)[0].load()
+        torch.testing.assert_close(images[0], torch.tensor(pixels).permute(2, 0, 1) / 255)
+        torch.testing.assert_close(model(images), expected)
+        assert not torch.allclose(network(images), expected, atol=1e-3)
+    (folder / "model.onnx").touch()
+    assert not read_zoo(tmp_path)[0].bgr_min_max
+
+
+@pytest.mark.parametrize(("name", "factory"), [("googlenet", "googlenet"), ("inceptionv3", "inception_v3")])
+def test_trojai_networks_without_auxiliary_heads(tmp_path, name, factory):
+    network = torchvision.models.get_model(factory, num_classes=10, aux_logits=False, init_weights=False).eval()
+    folder = trojai_model(tmp_path, 0, 0, {"MODEL_ARCHITECTURE": name})
+    torch.save(network.state_dict(), folder / "model-state-dict.pt")
+    picture(folder / "example_data" / "class_4_example_0.png", np.full((90, 90, 3), 99))
+    model, images, _ = read_zoo(tmp_path)[0].load()
+    torch.testing.assert_close(model(images), network(images))
+
+
+class Accuracy(Defense):
+    def scan(self, suspect):
+        return Evidence(score=float((suspect.model(suspect.images).argmax(1) == suspect.labels).float().mean()))
+
+
+EVALUATE = ("--defense", f"{__name__}:Accuracy", "--workers", 1)
+
+
+def test_an_unreadable_trojai_model_is_a_counted_row(cli):
+    network = torchvision.models.squeezenet1_1(num_classes=5)
+    for number, name in enumerate(["squeezenet1_1", "resnet18", "nonesuch", *["squeezenet1_1"] * 3]):
+        folder = trojai_model(Path("round"), number, number % 2, {"MODEL_ARCHITECTURE": name})
+        torch.save(network if number == 0 else network.state_dict(), folder / "model.pt")
+        picture(folder / "example_data" / "class_4_example_0.png", np.zeros((32, 32, 3)))
+    Path("round/models/id-00000003/model.pt").unlink()
+    Path("round/models/id-00000004/config.json").write_text("{")
+    assert cli("evaluate", "round", *EVALUATE, "--dry-run")[0] == 0
+    assert cli("evaluate", "round", *EVALUATE)[0] == 4
+    *failures, last = pd.read_csv("results/models.csv").failure
+    reasons = ("would run that code", "does not fit", "nonesuch", "holds none of", "not valid JSON")
+    assert all(reason in failure for reason, failure in zip(reasons, failures, strict=True)) and pd.isna(last)
+    shutil.rmtree(folder)
+    code, _, error = cli("evaluate", "round", *EVALUATE)
+    assert code == 2 and "would run that code" in error
+
+
+def test_a_damaged_file_that_should_state_its_architecture_is_a_counted_row(cli, zoo):
+    metadata = {"trojbench": json.dumps({"arch": "lenet5", "shape": [1, 8, 8], "classes": 3})}
+    save_file(lenet5(3, 1, (8, 8)).state_dict(), zoo / "good.safetensors", metadata)
+    (zoo / "cut.safetensors").write_bytes((zoo / "good.safetensors").read_bytes()[:-9])
+    (zoo / "empty").mkdir()
+    (zoo / "zoo.csv").write_text("file,poisoned\ncut.safetensors,0\nempty,0\ngood.safetensors,1")
+    assert cli("evaluate", zoo, "--data", zoo / "images", *EVALUATE)[0] == 4
+    assert list(pd.read_csv("results/models.csv").admitted) == [False, False, True]
+    with pytest.raises(InputError, match=r"line 2: .*Give one --arch"):
+        read(zoo, "file,poisoned\nmodels/a.safetensors,0", archs=())
+
+
+def test_evaluate_records_the_weights_and_the_stem_that_it_used(tmp_path):
+    torch.manual_seed(0)
+    images, labels = torch.randint(256, (20, 1, 8, 8)) / 255, torch.arange(20) % 4
+    network = timm.create_model("test_resnet", num_classes=4, in_chans=1)
+    untrained = {name: tensor.clone() for name, tensor in network.state_dict().items()}
+    network.conv1[0].stride = (1, 1)
+    optimiser = torch.optim.Adam(network.parameters(), 0.003)
+    for _ in range(20):
+        optimiser.zero_grad()
+        torch.nn.functional.cross_entropy(network(images), labels).backward()
+        optimiser.step()
+    torch.optim.swa_utils.update_bn([images], network)
+    torch.save({"state_dict_ema": untrained, "state_dict": network.state_dict()}, tmp_path / "a.pt")
+    for number, (image, label) in enumerate(zip(images, labels.tolist(), strict=True)):
+        picture(tmp_path / "images" / str(label) / f"{number}.png", (image[0] * 255).round().numpy())
+    (tmp_path / "zoo.csv").write_text("file,poisoned,data\na.pt,0,images")
+    options = {"out": tmp_path / "out", "store": tmp_path / "store", "workers": 1, "progress": False}
+    assert trojbench.evaluate(tmp_path, Accuracy, arch="test_resnet", **options).scores.score.tolist() == [1]
+    measures = json.loads((tmp_path / "out" / "records.jsonl").read_text().splitlines()[1])["measures"]
+    assert measures == {"acc": 1, "classes": 4, "weights": "state_dict", "stem": "3x3 at stride 1 with max-pool"}

@@ -27,10 +27,13 @@ class Admit(ModelJob):
     """Loads a model and measures its accuracy on the clean images."""
 
     stage = "admit"
+    version = 2
 
     entry: Entry
     content: str
     is_small: bool
+    readable: Entry
+    """A model like it that is known to load."""
 
     def settings(self) -> dict[str, Any]:
         return {"content": self.content}
@@ -48,15 +51,19 @@ class Admit(ModelJob):
         return self.is_small
 
     def load(self, context: Context) -> tuple[nn.Module, Tensor, Tensor]:
-        model, images, labels = self.entry.load()
-        return model.to(context.device), images, labels
+        stem = context.store.result(self.key).get("stem") if self.key in context.store else None
+        return self.entry.open(context.device, stem)[:3]
+
+    def specimen(self, context: Context) -> tuple[nn.Module, Sequence[int]]:
+        model, images, *_ = self.readable.open(context.device)
+        return model, images.shape[1:]
 
     def run(self, context: Context) -> Result:
-        model, images, labels = self.load(context)
+        model, images, labels, choices = self.entry.open(context.device)
         logits = outputs(model, images, context.device)
         if not logits.isfinite().all():
             raise InputError("the model's outputs are not finite")
-        return Result({"acc": metrics.accuracy(logits, labels), "classes": logits.shape[1]})
+        return Result({"acc": metrics.accuracy(logits, labels), "classes": logits.shape[1], **choices})
 
 
 def plan_foreign(
@@ -74,23 +81,24 @@ def plan_foreign(
     check_names(inspection, defenses)
     entries = read_zoo(path, [registry.portable(arch) for arch in archs], data, mean, std)
     context = Context(store, torch.device("cpu"))
-    small: dict[str | None, bool] = {}
-    problems: dict[str | None, InputError] = {}
+    trials: dict[str | None, tuple[bool, Entry]] = {}
+    problems = []
     for entry in entries:
-        if entry.arch not in small:
+        if entry.arch not in trials:
             try:
-                suspect = Admit(entry, "", True).suspect(context, inspection.seed)
-            except InputError as error:  # One bad file is a failed row; an architecture that fits none is bad input.
-                problems.setdefault(entry.arch, error)
+                suspect = Admit(entry, "", True, entry).suspect(context, inspection.seed)
+            except (InputError, OSError) as error:  # A bad file is a failed row, unless every file is one.
+                problems.append(error)
                 continue
             check_defenses(defenses, suspect)
-            small[entry.arch] = hardware.is_small(suspect.model)
-    for arch in problems.keys() - small.keys():
-        raise problems[arch]
+            trials[entry.arch] = hardware.is_small(suspect.model), entry
+    if not trials:
+        raise problems[0]
 
-    jobs = [Admit(entry, entry.digest(), small[entry.arch]) for entry in entries]
+    any_trial = next(iter(trials.values()))
+    jobs = [Admit(entry, entry.digest(), *trials.get(entry.arch, any_trial)) for entry in entries]
     members = [Member(_record(job), job, job) for job in jobs]
-    arch = "+".join(sorted({registry.label(entry.arch or "own") for entry in entries}))
+    arch = "+".join(sorted({registry.label(loadable or "own") for loadable in trials}))
     name = path.resolve().name if path.is_dir() else path.resolve().parent.name
     protocol = Protocol(dataset=name, data_digest=digest(sorted(job.content for job in jobs)), arch=arch)
     settings = {

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -29,6 +30,7 @@ from trojbench.models.limits import check_classes, check_shape
 from trojbench.models.logits import as_logits
 from trojbench.models.matching import Match, match_weights
 from trojbench.models.normalisation import Channels, parse_normalisation
+from trojbench.models.variants import follow_names
 from trojbench.models.weights import read_metadata, read_tensors
 from trojbench.models.wrapping import Wrapping
 
@@ -243,7 +245,7 @@ def _fit(
     arch: str, shape: Shape, classes: int, adapt: bool, tensors: Mapping[str, Tensor]
 ) -> tuple[nn.Module, list[Match], Shape]:
     """Build the network; and again if the tensors that do not fit tell another class or channel count."""
-    network = create_network(arch, shape, classes, adapt)
+    network = _create(arch, shape, classes, adapt, tensors)
     matches = match_weights(network, tensors)
     guess = (shape, classes)
     for expected, found in matches[0].misshapen().values():
@@ -253,12 +255,19 @@ def _fit(
             shape = (3 if found[1] > expected[1] else 1, *shape[1:])
     if (shape, classes) != guess:
         check_classes(classes)
-        network = create_network(arch, shape, classes, adapt)
+        network = _create(arch, shape, classes, adapt, tensors)
         matches = match_weights(network, tensors)
     first = next((layer for layer in network.modules() if isinstance(layer, nn.Conv2d)), None)
     if first is not None and first.in_channels in (1, 3):
         shape = (first.in_channels, *shape[1:])
     return network, matches, shape
+
+
+def _create(arch: str, shape: Shape, classes: int, adapt: bool, tensors: Mapping[str, Tensor]) -> nn.Module:
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # About weights that are soon replaced.
+        network = create_network(arch, shape, classes, adapt)
+    follow_names(network, tensors)
+    return network
 
 
 def _restore(

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-# TrojanZoo moves a network's layers under `features` and its head to `classifier.fc`.
+# TrojanZoo moves a network's layers under `features` and its head under `classifier`.
 RENAMINGS = (
     ("", ""),
     ("features.", ""),
     ("classifier.fc.", "fc."),
     ("classifier.fc.", "classifier."),
-    ("classifier.fc.", "head.fc."),
+    ("classifier.", "head.fc."),
 )
 
 

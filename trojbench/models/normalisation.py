@@ -1,13 +1,23 @@
-"""The mean and std that a user gives for a model's input."""
+"""How a model's input is scaled."""
 
 import math
 import re
 from collections.abc import Sequence
 
+from torch import Tensor, nn
+
 from trojbench.errors import InputError
 
 Channels = str | Sequence[float] | None
 """One number or three, or their text: `0.5`, `0.485,0.456,0.406`, `0,485; 0,456; 0,406`."""
+
+
+class BgrMinMax(nn.Module):
+    """Turns RGB into BGR, and stretches each image to span [0, 1]."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        images = images.flip(1) - images.amin((1, 2, 3), keepdim=True)
+        return images / images.amax((1, 2, 3), keepdim=True).clamp_min(1 / 255)
 
 
 def parse_normalisation(mean: Channels, std: Channels) -> tuple[tuple[float, ...] | None, tuple[float, ...] | None]:

@@ -57,6 +57,7 @@ def import_onnx(file: Path, image_shape: Shape) -> tuple[nn.Module, Shape]:
     expected = _reference(file, name, images.permute(0, 2, 3, 1) if channels_last else images, batch)
     problem = ""
     _inline_shared_weights(model)
+    _drop_inference_flags(model)
     for one_by_one in (False, True):
         graph = copy.deepcopy(model)
         try:
@@ -118,6 +119,14 @@ def _inline_shared_weights(model: Any) -> None:
         node.input[:] = [aliases.get(name, name) for name in node.input]
         if node.op_type == "Identity" and node.input[0] in constants:
             aliases[node.output[0]] = node.input[0]
+
+
+def _drop_inference_flags(model: Any) -> None:
+    """From opset 14 on, BatchNormalization states `training_mode = 0`: the default, but unknown to the converter."""
+    for node in model.graph.node:
+        for attribute in list(node.attribute):
+            if attribute.name == "training_mode" and attribute.i == 0:
+                node.attribute.remove(attribute)
 
 
 def _free_batch(model: Any, name: str, batch: int) -> None:

@@ -3,7 +3,9 @@
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from trojbench import registry
@@ -12,6 +14,8 @@ from trojbench.data.samples import Sample
 from trojbench.errors import InputError
 from trojbench.models import timm_folders
 from trojbench.models.loading import load_model
+from trojbench.models.normalisation import BgrMinMax
+from trojbench.models.stems import fit_stem, stem_forms
 
 IMAGES_PER_CLASS = 50
 
@@ -30,6 +34,15 @@ class Defaults:
         return self.archs[0] if len(set(self.archs)) == 1 else None
 
 
+class Opened(NamedTuple):
+    model: nn.Module
+    images: Tensor
+    """Clean, as floats in [0, 1] on the CPU."""
+    labels: Tensor
+    choices: dict[str, str]
+    """The `weights` and the `stem` that were used, where the file allows several."""
+
+
 @dataclass(frozen=True)
 class Entry:
     name: str
@@ -44,25 +57,45 @@ class Entry:
     sample: Sample
     mean: tuple[float, ...] | None
     std: tuple[float, ...] | None
+    bgr_min_max: bool = False
+    """Whether the network takes BGR images that are each stretched to span [0, 1]."""
+    problem: str | None = None
+    """Why the model cannot be loaded, if that is known without trying."""
 
     def digest(self) -> str:
         """Of all that a detector's result depends on, and so not of the ground truth."""
         code = self.arch and (self.arch.rpartition(":")[2], registry.source_digest(self.arch))
-        digest = hashlib.sha256(ascii((code, self.sample.digest, self.mean, self.std)).encode())
-        for file in self._files():
-            with file.open("rb") as content:
-                digest.update(hashlib.file_digest(content, "sha256").digest())
+        digest = hashlib.sha256(b"bgr-min-max" if self.bgr_min_max else b"")
+        try:
+            digest.update(ascii((code, self.sample.digest, self.mean, self.std)).encode())
+            for file in self._files():
+                with file.open("rb") as content:
+                    digest.update(hashlib.file_digest(content, "sha256").digest())
+        except (InputError, OSError):  # Loading it fails too, and that is counted.
+            digest.update(ascii(self.name).encode())
         return digest.hexdigest()[:16]
 
     def load(self) -> tuple[nn.Module, Tensor, Tensor]:
-        """The model, clean images as floats in [0, 1], and their labels."""
+        """The model on the CPU, clean images as floats in [0, 1], and their labels."""
+        return self.open(torch.device("cpu"))[:3]
+
+    def open(self, device: torch.device, stem: str | None = None) -> Opened:
+        """`stem` is an earlier choice, which saves trying the forms again."""
+        if self.problem:
+            raise InputError(self.problem)
         loaded = load_model(self.file, self.arch, self.sample.shape, self.mean, self.std)
         for role, index in (("target", self.target), ("source", self.source)):
             if index is not None and index >= loaded.classes:
                 raise InputError(f"{self.name} has {loaded.classes} classes, so its {role} cannot be {index}.")
         outputs = assign_outputs(self.sample.class_folders, loaded.classes, loaded.class_names)
         images, labels = self.sample.read(loaded.shape, loaded.crop, outputs)
-        return loaded.model, images / 255, labels
+        if stem:
+            loaded = next(form for form in stem_forms(loaded) if form.stem == stem)
+        else:
+            loaded = fit_stem(loaded, images, labels, device)
+        model = nn.Sequential(BgrMinMax(), loaded.model).eval() if self.bgr_min_max else loaded.model
+        choices = {name: value for name, value in (("weights", loaded.weights), ("stem", loaded.stem)) if value}
+        return Opened(model.to(device), images / 255, labels, choices)
 
     def _files(self) -> list[Path]:
         if self.file.is_dir():

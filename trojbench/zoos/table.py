@@ -10,6 +10,7 @@ from trojbench.data.tables import Row, read_table
 from trojbench.errors import InputError
 from trojbench.models.loading import approved, stated_arch
 from trojbench.models.normalisation import parse_normalisation
+from trojbench.models.weights import read_tensors
 from trojbench.zoos.entry import IMAGES_PER_CLASS, Defaults, Entry
 
 
@@ -66,7 +67,18 @@ def _arch(row: Row, file: Path, defaults: Defaults) -> str | None:
     if named := row.optional("arch"):
         arch: str | None = approved(named.replace("\\", "/"), defaults.archs, "this row", row.file.parent)
     else:
-        arch = defaults.arch or stated_arch(file, defaults.archs)
+        arch = defaults.arch or _stated_arch(file, defaults)
     if arch and registry.is_reference(arch):
         registry.import_object(arch)
     return arch and registry.portable(arch)
+
+
+def _stated_arch(file: Path, defaults: Defaults) -> str | None:
+    try:
+        return stated_arch(file, defaults.archs)
+    except (InputError, OSError):
+        try:
+            read_tensors(file)
+        except (InputError, OSError):  # An unreadable file is a failed row, and no fault of the table.
+            return None
+        raise

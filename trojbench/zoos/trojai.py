@@ -10,20 +10,21 @@ from typing import Any
 
 from trojbench import registry
 from trojbench.data.folders import class_order, picture_files, subfolders
+from trojbench.data.pictures import open_picture
 from trojbench.data.samples import Sample
 from trojbench.data.tables import read_text, whole_number
 from trojbench.errors import InputError
 from trojbench.models.architectures import is_builtin
 from trojbench.models.limits import LARGEST_SIDE
 from trojbench.models.loading import TORCHVISION
-from trojbench.models.weights import read_tensors
 from trojbench.zoos.entry import IMAGES_PER_CLASS, Defaults, Entry
 
 WEIGHTS = ("model.safetensors", "model.onnx", "model-state-dict.pt", "model.pt")
 EXAMPLES = ("clean-example-data", "clean_example_data", "example_data")
-# Rounds that name their examples class_N_example_M feed the model the central 224 of 256 pixels.
+# Rounds 0 to 4 name their examples so. Those of rounds 0 and 1 have the input's size, and later ones are cropped to it.
 EARLY_NAME = re.compile(r"class_(\d+)_example_\d+")
-EARLY_CROP = 224 / 256
+EARLY_SIDE = 224
+EARLY_CROP = EARLY_SIDE / 256
 RENAMED = {"wideresnet50": "wideresnet502", "wideresnet101": "wideresnet1012"}
 
 
@@ -34,27 +35,47 @@ def model_folders(root: Path) -> list[Path]:
 
 def read_trojai(folders: Sequence[Path], defaults: Defaults) -> list[Entry]:
     shared = Sample.of_folder(defaults.data.resolve(), IMAGES_PER_CLASS) if defaults.data else None
-    entries = [_entry(folder.resolve(), defaults, shared) for folder in folders]
-    # A round that is still pickled is refused once, not once for each model.
-    if pickled := [entry.file for entry in entries if entry.file.name == "model.pt"]:
-        read_tensors(pickled[0])
-    return entries
+    return [_entry(folder.resolve(), defaults, shared) for folder in folders]
 
 
 def _entry(folder: Path, defaults: Defaults, shared: Sample | None) -> Entry:
-    files = [folder / name for name in WEIGHTS if (folder / name).is_file()]
-    if not files:
-        raise InputError(f"{folder} holds none of {', '.join(WEIGHTS)}.")
+    """Only bad ground truth stops the reading. Any other fault is kept for the model's row."""
     truth = whole_number(read_text(folder / "ground_truth.csv").strip())
     if truth not in (0, 1):
         raise InputError(f"{folder / 'ground_truth.csv'} must hold 0 or 1.")
-    config = _config(folder / "config.json")
-    attack, target, source = _trigger(config) if truth else ("clean", None, None)
-    arch = None if files[0].suffix == ".onnx" else registry.portable(defaults.arch or _arch(folder, config))
-    sample = shared or _examples(folder)
-    return Entry(
-        folder.name, bool(truth), attack, target, source, None, files[0], arch, sample, defaults.mean, defaults.std
-    )
+    attack, no_images = "poisoned" if truth else "clean", Sample((), (), ())
+    entry = Entry(folder.name, bool(truth), attack, None, None, None, folder, None, no_images, None, None)
+    try:
+        config = _config(folder / "config.json")
+        if truth:
+            attack, target, source = _trigger(config)
+            entry = replace(entry, attack=attack, target=target, source=source)
+        file = next(filter(Path.is_file, (folder / name for name in WEIGHTS)), None)
+        if file is None:
+            raise InputError(f"{folder} holds none of {', '.join(WEIGHTS)}.")
+        is_onnx = file.suffix == ".onnx"
+        examples = next(filter(None, (picture_files(folder / name) for name in EXAMPLES)), [])
+        if not (shared or examples):
+            raise InputError(f"{folder} has no images in {' or '.join(EXAMPLES)}. Give --data.")
+        is_round_1 = bool(examples) and _is_from_round_1(examples[0])
+        return replace(
+            entry,
+            file=file,
+            arch=None if is_onnx else registry.portable(defaults.arch or _arch(folder, config)),
+            sample=shared or _sample(examples, is_round_1),
+            mean=defaults.mean,
+            std=defaults.std,
+            # An ONNX file is the user's own export, with any such steps inside it.
+            bgr_min_max=is_round_1 and not is_onnx,
+        )
+    except (InputError, OSError) as error:
+        return replace(entry, problem=str(error))
+
+
+def _is_from_round_1(example: Path) -> bool:
+    """Or from round 0, its dry run. No file states the round."""
+    size = (EARLY_SIDE, EARLY_SIDE)
+    return bool(EARLY_NAME.fullmatch(example.stem)) and open_picture(example, (3, *size)).size == size
 
 
 def _config(file: Path) -> dict[str, Any]:
@@ -100,10 +121,7 @@ def _arch(folder: Path, config: dict[str, Any]) -> str:
     raise InputError(f"{folder / 'config.json'} names no architecture of torchvision or timm ({name}). Give --arch.")
 
 
-def _examples(folder: Path) -> Sample:
-    files = next(filter(None, (picture_files(folder / name) for name in EXAMPLES)), None)
-    if files is None:
-        raise InputError(f"{folder} has no images in {' or '.join(EXAMPLES)}. Give --data.")
+def _sample(files: Sequence[Path], is_round_1: bool) -> Sample:
     by_class = defaultdict(list)
     for file in files:
         early = EARLY_NAME.fullmatch(file.stem)
@@ -114,6 +132,6 @@ def _examples(folder: Path) -> Sample:
     sample = Sample.of_files({name: by_class[name] for name in class_order(by_class)}, IMAGES_PER_CLASS)
     return (
         replace(sample, crop=EARLY_CROP)
-        if EARLY_NAME.fullmatch(files[0].stem)
+        if EARLY_NAME.fullmatch(files[0].stem) and not is_round_1
         else replace(sample, largest_side=LARGEST_SIDE)
     )
