@@ -12,6 +12,7 @@ import pytest
 from conftest import TINY, options
 
 from trojbench import InputError
+from trojbench.harness.store import Store
 from trojbench.writing import whole_or_nothing, write_files
 
 RUN = ["run", "--attack", "badnet", "--workers", 1, *options(TINY, {"admit_asr": 0})]
@@ -108,3 +109,8 @@ def test_a_read_only_store_serves_what_it_holds(cli, monkeypatch, tmp_path):
     for more in (["--models", 2], ["--set", "dataset.width=12"]):
         code, _, error = cli(*RUN, *more)
         assert code == 2 and str(store) in error and "is read-only" in error
+
+
+def test_a_new_store_on_a_full_disk_is_named(tmp_path):
+    with room_for(0), pytest.raises(OSError, match=str(tmp_path)):
+        Store.open(tmp_path)

@@ -25,6 +25,7 @@ class Finding:
     seconds: float
     inconclusive: str | None = None
     unfinished: bool = False
+    share_done: float | None = None
     score: float | None = None
     target: int | None = None
     source: int | None = None
@@ -68,7 +69,7 @@ def _array(values: Tensor | None, name: str, shape: tuple[int, ...]) -> np.ndarr
 
 def _read(evidence: Evidence, classes: int, seconds: float) -> Finding:
     def no_answer(reason: str) -> Finding:
-        return Finding(seconds, inconclusive=reason, unfinished=evidence.unfinished)
+        return Finding(seconds, inconclusive=reason, unfinished=evidence.unfinished, share_done=evidence.share_done)
 
     if evidence.inconclusive:
         return no_answer(evidence.inconclusive if isinstance(evidence.inconclusive, str) else "no reason was given")
@@ -104,10 +105,12 @@ def _read(evidence: Evidence, classes: int, seconds: float) -> Finding:
     statistics = class_scores if statistics is None else statistics
     parts = {name: float(part) for name, part in evidence.parts.items()}
     if features and score is not None:
-        score, parts = None, {OWN_SCORE: float(score), **parts}
+        parts.setdefault(OWN_SCORE, float(score))
+        score = None
     return Finding(
         seconds,
         unfinished=evidence.unfinished,
+        share_done=evidence.share_done,
         score=None if score is None else float(score),
         target=None if target is None else int(target),
         source=None if source is None else int(source),

@@ -154,10 +154,13 @@ def _read_tensors(path: Path) -> dict[str, "Tensor"]:
 
 
 def _write(path: Path, content: bytes) -> Path:
-    with path.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
+    try:
+        with path.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:  # A failed write does not name its file.
+        raise OSError(error.errno, error.strerror, str(path)) from None
     return path
 
 
