@@ -1,6 +1,9 @@
 """Merging records loses nothing."""
 
-from trojbench.records import ModelRecord, Protocol, PruningPoint, Records, ScanRecord, merge
+import pytest
+
+from trojbench import InputError
+from trojbench.records import ModelRecord, Protocol, PruningPoint, Records, ScanRecord, load, merge
 from trojbench.stats.tables import zoo_tables
 
 
@@ -69,3 +72,16 @@ def test_equal_parameters_merge_though_a_default_has_changed():
     for each, changed in zip(zoos, ({}, {"steps": 9}), strict=True):
         each.methods["nc"] = {"version": 1, "parameters": {"steps": 9}, "changed": changed}
     assert len(merge(zoos)) == 1
+
+
+def test_models_of_different_precisions_are_not_pooled():
+    halved, single, unknown = (
+        zoo((seed,), measures={"precision": p}) for seed, p in enumerate(("bf16", "float32", None))
+    )
+    assert (len(merge([halved, single])), len(merge([halved, unknown]))) == (2, 1)
+
+
+def test_deeply_nested_records_are_refused(tmp_path):
+    (tmp_path / "records.jsonl").write_text("[" * 100_000)
+    with pytest.raises(InputError, match="line 1"):
+        load(tmp_path / "records.jsonl")

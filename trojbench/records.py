@@ -130,7 +130,7 @@ def load(path: Path) -> list[Records]:
                 zoos.append(validated(Records, values))
             else:
                 raise InputError(f"it has format {version}, but this trojbench reads {FORMAT}.")
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise InputError(f"{path}, line {number}: {error}") from None
     return zoos
 
@@ -174,6 +174,9 @@ def _compatible(first: Records, second: Records) -> bool:
     if first.protocol != second.protocol:
         return False
     if any(first.identity(name) != second.identity(name) for name in first.methods.keys() & second.methods.keys()):
+        return False
+    # A learnt detector could tell the models apart by it.
+    if len({model.measures.get("precision") for model in (*first.models, *second.models)} - {None}) > 1:
         return False
     # The same files may be evaluated twice under different labels.
     truths = {model.model: (model.attack, model.poisoned) for model in first.models}

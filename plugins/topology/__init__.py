@@ -7,6 +7,7 @@ import pandas as pd
 
 from trojbench import UnsupportedError
 from trojbench.api.study import Study, Subject
+from trojbench.report.digits import p_value
 from trojbench_plugins.defenses.persistence import require_gudhi
 from trojbench_plugins.defenses.topo import Topological
 from trojbench_plugins.topology import figures, tables
@@ -78,7 +79,7 @@ def _read_tests(tests: pd.DataFrame) -> Iterator[str]:
         reading = f"is {found} in poisoned models, {agreement}"
         if not test.p_value < SIGNIFICANCE:
             reading = f"shows no difference at the paper's {SIGNIFICANCE:.0%} level"
-        yield f"On {test.inputs}, {figures.LABELS[test.feature]} {reading} (p = {test.p_value:.2g})."
+        yield f"On {test.inputs}, {figures.LABELS[test.feature]} {reading} ({p_value(test.p_value, SIGNIFICANCE)})."
 
 
 def _add_gaussians(result: Study, seed: int) -> None:

@@ -220,7 +220,7 @@ def _export(file: Path) -> Export | None:
         return None
     try:
         content = json.loads(metadata["trojbench"])
-    except ValueError:
+    except (ValueError, RecursionError):
         raise InputError(f"The metadata of {file} is not valid JSON.") from None
     export = validated(Export, content, f"{file.name}: ")
     check_shape(export.shape)

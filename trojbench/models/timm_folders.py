@@ -60,7 +60,7 @@ def read_config(folder: Path) -> TimmConfig:
     file = folder / CONFIG
     try:
         content = json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"A model folder needs timm's {CONFIG}. Cannot read {file}: {brief(error)}") from None
     if not isinstance(content, dict) or "architecture" not in content:
         raise UnsupportedError(f"{file} was not written by timm. Export it to ONNX, or give its weights and --arch.")

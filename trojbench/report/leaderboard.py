@@ -6,9 +6,10 @@ from trojbench import records
 from trojbench.errors import InputError
 from trojbench.report.formats import markdown_text, to_markdown
 from trojbench.report.page import data_uri, render
-from trojbench.report.publish import Report, check_no_foreign_tables, replace_manifest, view_files, write_files
+from trojbench.report.publish import Report, check_no_foreign_tables, view_files
 from trojbench.report.quoted import quoted_views
 from trojbench.suites import suite_title
+from trojbench.writing import whole_or_nothing, write_files
 
 QUOTED = "quoted.csv"
 
@@ -48,8 +49,8 @@ class Leaderboard:
         files = self.text_files() | {"index.html": render("leaderboard.html", board=self, data_uri=data_uri)}
         for place in self.reports:
             check_no_foreign_tables(self.folder / place)
-        write_files(self.folder, files)
-        replace_manifest(self.folder / ".leaderboard-files.json", list(files))
+        with whole_or_nothing(self.folder, ".leaderboard-files.json") as draft:
+            write_files(draft, files)
 
 
 def _summary(report: Report) -> str:

@@ -1,6 +1,5 @@
 """From records to the files of a report."""
 
-import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -102,12 +101,6 @@ def view_files(views: Mapping[str, View]) -> dict[str, str]:
     return {f"tables/{path}.{kind}": write(view) for path, view in views.items() for kind, write in WRITERS.items()}
 
 
-def write_files(folder: Path, files: Mapping[str, str]) -> None:
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text, encoding="utf-8", newline="\n")
-
-
 def check_no_foreign_tables(folder: Path) -> None:
     """Refuse to write over a user's own file that has the name of a table, such as a zoo's `models.csv`."""
     for file in (folder / f"{name}.csv" for name in TABLES):
@@ -117,12 +110,3 @@ def check_no_foreign_tables(folder: Path) -> None:
                     raise InputError(
                         f"{file} is not a table of trojbench's and would be overwritten. Use another folder."
                     )
-
-
-def replace_manifest(manifest: Path, written: Sequence[str]) -> None:
-    """Remove what the last writer of this manifest left beside it and this one did not rewrite, and nothing else."""
-    folder = manifest.parent.resolve()
-    for name in set(json.loads(manifest.read_bytes()) if manifest.exists() else []) - set(written):
-        if (folder / name).resolve().is_relative_to(folder):
-            (folder / name).unlink(missing_ok=True)
-    manifest.write_text(json.dumps(sorted(written), indent=0))

@@ -36,7 +36,7 @@ TABLES: dict[str, tuple[Callable[[Records], Iterator[Row]], str]] = {
     "models": (
         _model_rows,
         "model attack seed source target acc asr asr_clean train_seconds acc_pgd l2 linf psnr ssim twin_mse flip_rate "
-        "rate base poisoned_images tuned admitted failure hardware asr_no_trigger",
+        "rate base poisoned_images tuned admitted failure hardware asr_no_trigger precision weights stem",
     ),
     "attacks": (
         attacks.attack_rows,

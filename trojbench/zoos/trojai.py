@@ -81,7 +81,7 @@ def _is_from_round_1(example: Path) -> bool:
 def _config(file: Path) -> dict[str, Any]:
     try:
         return _fields(json.loads(read_text(file))) if file.exists() else {}
-    except json.JSONDecodeError as error:
+    except (json.JSONDecodeError, RecursionError) as error:
         raise InputError(f"{file} is not valid JSON: {error}.") from None
 
 
