@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint installed benchmark
+.PHONY: run test lint installed benchmark calibration
 
 run: $(VENV)/.run
 	$(BIN)/trojbench run --attack utt --defense topo
@@ -21,6 +21,10 @@ installed: $(VENV)/.dev
 
 benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks
+
+# DATA names a folder that holds the data sets. Without it they are downloaded.
+calibration: $(VENV)/.run
+	$(BIN)/python -m calibration $(if $(DATA),--data-dir $(DATA))
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from trojbench import UnsupportedError
@@ -20,6 +21,22 @@ def watch_inputs(layers: Iterable[nn.Module], reduce: Callable[[Tensor], Tensor]
 
     def collect(_: nn.Module, inputs: tuple[Any, ...]) -> None:
         seen.append(reduce(inputs[0]))
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(collect))
+        yield seen
+
+
+@contextmanager
+def watch_channels(layers: Iterable[nn.Module]) -> Iterator[dict[nn.Module, list[Tensor]]]:
+    """Collect, for each call of each layer, its input channels averaged over positions or tokens."""
+    seen: dict[nn.Module, list[Tensor]] = {}
+
+    def collect(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
+        values = inputs[0].movedim(-3, -1) if isinstance(layer, nn.Conv2d) else inputs[0]
+        means = values.unsqueeze(1).mean(tuple(range(1, values.ndim)), dtype=torch.float32)
+        seen.setdefault(layer, []).append(means)
 
     with ExitStack() as hooks:
         for layer in layers:

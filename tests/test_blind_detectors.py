@@ -18,10 +18,10 @@ from trojbench_plugins.defenses import network as network_module
 from trojbench_plugins.defenses.abs import BrainStimulation, Candidate
 from trojbench_plugins.defenses.dftnd import DataFreeDetector
 from trojbench_plugins.defenses.di import DeepInspect
-from trojbench_plugins.defenses.families import Coarse, Faint, Masked, Sparse, Stripes, Tint, Warp
+from trojbench_plugins.defenses.families import Coarse, Faint, Masked, Sparse, Warp
 from trojbench_plugins.defenses.inversion import Goals, Smallest
 from trojbench_plugins.defenses.mmbd import MaximumMargin
-from trojbench_plugins.defenses.multiprobe import PROBES, MultiProbe, leads, progress
+from trojbench_plugins.defenses.multiprobe import MultiProbe
 from trojbench_plugins.defenses.nc import NeuralCleanse
 from trojbench_plugins.defenses.network import Network
 from trojbench_plugins.defenses.ni import NeuronInspect
@@ -142,14 +142,6 @@ def test_a_spent_time_budget_stops_the_scan(detector):
     assert len(passes) < 30
 
 
-def test_multiprobe_keeps_the_probes_that_ended_in_time(monkeypatch):
-    suspect, passes = wired.suspect(True), []
-    suspect.model.register_forward_pre_hook(lambda *_: passes.append(1))
-    monkeypatch.setattr(Suspect, "out_of_time", lambda _: len(passes) > 200)
-    evidence = MultiProbe().scan(suspect)
-    assert (evidence.unfinished, list(evidence.parts), evidence.target) == (True, ["sparse"], wired.TARGET)
-
-
 @each_detector
 def test_a_vision_transformer_is_scanned(detector):
     torch.manual_seed(0)
@@ -175,13 +167,35 @@ def test_a_model_without_gradients_is_refused(detector):
         detector.check(suspect_of(Detached(48, 2), (3, 4, 4)))
 
 
+class Preprocessed(nn.Linear):
+    def forward(self, images):
+        return super().forward(self.step(images).flatten(1))
+
+
+@each_detector
+@pytest.mark.parametrize(
+    ("step", "cause"),
+    [
+        (lambda images: (images * 255).round() / 255, "is zero.*rounds"),
+        (lambda images: (images - 0.5).sign(), "is zero"),
+        (lambda images: images + (0 * images).sqrt(), "is not finite"),
+    ],
+    ids=["rounding", "thresholding", "NaN"],
+)
+def test_a_model_with_a_useless_gradient_is_refused(detector, step, cause):
+    model = Preprocessed(48, 2)
+    model.step = step
+    with pytest.raises(UnsupportedError, match=cause):
+        detector.check(suspect_of(model, (3, 4, 4)))
+
+
 @pytest.mark.parametrize("detector", [BrainStimulation(), DataFreeDetector()], ids=["abs", "dftnd"])
 def test_a_model_without_layers_is_refused_by_detectors_that_read_neurons(detector):
     with pytest.raises(UnsupportedError, match="no Conv2d or Linear"):
         detector.check(suspect_of(ChannelMeans(), (3, 4, 4)))
 
 
-@pytest.mark.parametrize("detector", [NeuralCleanse(), DeepInspect(), MultiProbe()], ids=["nc", "di", "multiprobe"])
+@pytest.mark.parametrize("detector", [NeuralCleanse(), DeepInspect()], ids=["nc", "di"])
 def test_inversion_that_never_succeeds_is_inconclusive(detector):
     suspect = wired.suspect(False, covered=[0])
     suspect.model[0].bias[0] += 1000
@@ -238,37 +252,6 @@ def test_mmbd_reaches_the_known_largest_margin():
     torch.testing.assert_close(evidence.class_scores, torch.ones(3))
 
 
-def test_multiprobe_screens_a_thousand_classes_and_their_number_does_not_raise_the_score():
-    detector = MultiProbe(triggers=16)
-    found, twin = (detector.scan(wired.suspect(flag, classes=1000, covered=[0, 5, 9])) for flag in (True, False))
-    assert found.target == wired.TARGET
-    assert found.score > 1.5 > 1 > twin.score
-    assert set(found.parts) == set(PROBES)
-
-
-def test_multiprobe_ignores_the_scale_of_the_logits():
-    plain, scaled = wired.suspect(True), wired.suspect(True)
-    scaled.model[-1].weight *= 32
-    parts, expected = dict(MultiProbe().scan(scaled).parts), dict(MultiProbe().scan(plain).parts)
-    # The mask search minimises a cross-entropy, so it takes another path to much the same sizes.
-    assert parts.pop("sparse") == pytest.approx(expected.pop("sparse"), rel=0.1)
-    assert parts == pytest.approx(expected, abs=0.02)
-
-
-def test_multiprobe_needs_two_images():
-    suspect = wired.suspect(True)
-    assert MultiProbe().scan(replace(suspect, images=suspect.images[:1], labels=suspect.labels[:1])).inconclusive
-
-
-def test_progress_on_a_worked_example():
-    # Sources 0 and 1 start 2 and 6 from the boundary, which count as 3 and 5. They move by 3 and 0.
-    clean = torch.tensor([[2.0, 0, 0], [0, 6, 0], [0, 0, 9]])
-    triggered = torch.tensor([[[2.0, 0, 3], [0, 6, 0], [0, 0, 99]]])
-    shares = progress(Goals.from_any(torch.tensor([2])), torch.arange(3), clean, triggered)
-    assert float(shares) == pytest.approx(0.5 ** (1 / 3))
-    assert leads(torch.tensor([1.0, 9, 4, 5])).tolist() == [-3, 5, 0, 1]
-
-
 def test_the_fast_copy_has_no_batch_norm_and_the_same_logits():
     suspect = suspect_of(normalised_network(), (3, 8, 8))
     network = Network(suspect)
@@ -302,11 +285,10 @@ def test_families_keep_their_budgets(channels, height, width, seed):
     def applied(family, images):
         return family.apply(3 * family.start(2, images.shape[2:], rng), images)
 
-    for family in (Faint(0.05), Stripes(0.05), Coarse(Faint(0.05), 3)):
+    for family in (Faint(0.05), Coarse(Faint(0.05), 3)):
         changes = applied(family, grey) - grey
         assert changes.square().mean((1, 2, 3, 4)).sqrt().tolist() == pytest.approx([0.05, 0.05], rel=1e-3)
     assert applied(Sparse(0.02), 0 * grey).mean() <= 0.02
-    assert applied(Tint(0.3), grey).std((3, 4)).max() < 1e-6
     ramp = torch.arange(float(width)).expand_as(grey)
     torch.testing.assert_close(Warp(0.5).apply(torch.zeros(2, 2, 4, 4), ramp), ramp, atol=1e-4, rtol=0)
     shifted = Warp(0.5).apply(torch.ones(2, 2, 4, 4), ramp)

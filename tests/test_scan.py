@@ -2,7 +2,6 @@ import json
 import math
 from typing import ClassVar
 
-import numpy as np
 import pytest
 import torch
 import typer
@@ -12,10 +11,9 @@ from torch import nn
 from typer.testing import CliRunner
 
 import trojbench
-from trojbench import Defense, Evidence, InputError, ZooDefense, registry
+from trojbench import Defense, Evidence, InputError, ZooDefense
 from trojbench.cli.scan import calibrate, scan
 from trojbench.scanning.fitted import save_fitted
-from trojbench.scanning.thresholds import Threshold, stored_threshold
 
 CLASSES, TARGET = 5, 3
 NAMES = ["ant", "bee", "cat", "<b>dog", "eel"]
@@ -185,42 +183,6 @@ def test_without_a_threshold_there_is_a_score_but_no_verdict(folder):
     assert "--threshold" in result["reason"]
 
 
-def test_a_stored_threshold_holds_only_for_the_detector_that_was_measured(tmp_path, monkeypatch):
-    nc = registry.create("defenses", "nc")
-    monkeypatch.setattr("trojbench.scanning.thresholds.files", lambda _: tmp_path)
-    (tmp_path / "thresholds.json").write_text(json.dumps({"defenses": {"nc": {"threshold": 2, "version": nc.version}}}))
-    assert stored_threshold("nc", nc).threshold == 2
-    assert "default settings" in stored_threshold("nc", registry.create("defenses", "nc", {"steps": 17}))
-    monkeypatch.setattr(type(nc), "version", nc.version + 1)
-    assert "version" in stored_threshold("nc", nc)
-
-
-def write_scores(file, clean, poisoned=(), extra=""):
-    rows = [f"Corner,{truth},{score},True\n" for truth, scores in enumerate((clean, poisoned)) for score in scores]
-    file.write_text("defense,poisoned,score,admitted\n" + "".join(rows) + extra)
-
-
-def test_calibration_takes_the_strictest_table_and_counts_on_others(folder):
-    # A new clean model beats the second highest of 39 one time in 20.
-    write_scores(folder / "a.csv", range(1, 40), [99])
-    write_scores(folder / "b.csv", np.linspace(0, 1, 39))
-    write_scores(folder / "c.csv", [1, 38, 39, ""], [50, 60, 2], "Corner,1,0,False\nCorner/part,0,99,True\n")
-    invoke("calibrate", "a.csv", "b.csv", "--held-out", "c.csv", "--out", "cuts.json")
-    result = run_scan("bad.pt", "--threshold", "cuts.json")
-    assert result.exit_code == 3
-    assert "threshold of 38" in result.stdout
-    assert "25.0%: this threshold flagged 1 of 4 clean" in result.stdout
-    assert "2 of 3 backdoored" in result.stdout
-    with pytest.raises(InputError, match="cannot both"):
-        invoke("calibrate", "a.csv", "--held-out", "a.csv", "--out", "cuts.json")
-    with pytest.raises(InputError, match="4 clean models"):
-        invoke("calibrate", "c.csv", "--held-out", "a.csv", "--out", "cuts.json")
-    (folder / "detectors").mkdir()
-    (folder / "detectors" / "Corner.safetensors").touch()
-    with pytest.raises(InputError, match="without a labelled zoo"):
-        invoke("calibrate", "a.csv", "--held-out", "c.csv", "--out", "cuts.json")
-
-
 def fit(folder, defense, tensors, threshold, classes=CLASSES, arch="elsewhere/nets.py:network"):
     file, name = folder / "detectors" / "fitted.safetensors", f"{HERE}:{type(defense).__name__}"
     save_fitted(file, name, defense, tensors, threshold, 1, 20, arch, (1, 8, 8), classes)
@@ -268,7 +230,7 @@ def test_bad_images_from_python(change, message):
         (["--threshold", "nan"], "finite"),
         (["--threshold", "high"], "Cannot read high"),
         (["--time-budget", "0"], "above 0"),
-        (["--out", "bad.pt"], "Cannot make the folder"),
+        (["--out", "bad.pt"], "bad.pt is a file"),
         (["--fitted", "bad.pt"], "not a fitted detector"),
         (["--mean", "0.5,0.5,0.5", "--std", "1"], "grey images"),
     ],
@@ -276,16 +238,3 @@ def test_bad_images_from_python(change, message):
 def test_bad_options(folder, options, message):
     with pytest.raises(InputError, match=message):
         run_scan("bad.pt", *options)
-
-
-@pytest.mark.parametrize(
-    ("per_class", "classes", "backdoor", "verdict"),
-    [(9, 5, 12, "inconclusive"), (75, 4, 12, "inconclusive"), (75, 5, 12, "suspicious"), (9, 5, 40, "suspicious")],
-)
-def test_scant_images_need_a_clear_margin_over_the_shipped_threshold(
-    monkeypatch, per_class, classes, backdoor, verdict
-):
-    monkeypatch.setattr("trojbench.scanning.detector.stored_threshold", lambda *_: Threshold(threshold=10))
-    images, labels = clean_images(per_class)
-    result = trojbench.scan(network(backdoor), images[labels < classes], labels[labels < classes], defense=Corner())
-    assert (result.verdict, result.score) == (verdict, pytest.approx(backdoor))

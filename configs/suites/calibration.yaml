@@ -1,6 +1,6 @@
-title: The clean models that set the thresholds of scan
+title: The clean models that set the thresholds of the published detectors
 attack: badnet
-defense: [multiprobe, nc, tabor, di, ni, abs, dftnd, mmbd]
+defense: [nc, tabor, di, ni, abs, dftnd, mmbd]
 goal: all-to-one
 seed: 1
 models: 1

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+GRID = 32
+"""Cells along a side. With more freedom, a trigger draws some class's natural texture, which looks like a backdoor."""
+
 
 class Family(ABC):
     @abstractmethod
@@ -89,14 +92,22 @@ class Faint(Family):
 
 @dataclass(frozen=True)
 class Stripes(Faint):
-    """An added grey pattern that is the sum of one value for each row and one for each column."""
+    """An added grey sinusoid. Its values are the cycles down the image, those across it, and the phase."""
+
+    def every_one(self) -> Tensor:
+        """Horizontal and vertical ones, as fine as the grid allows, in four phases."""
+        cycles = torch.arange(0, GRID / 2 + 0.5, 0.5)
+        directions = torch.cat([F.pad(cycles[:, None], (0, 1)), F.pad(cycles[1:, None], (1, 0))])
+        phases = (torch.arange(4) + 0.5) * torch.pi / 2
+        return torch.cat([directions.repeat_interleave(4, 0), phases.repeat(len(directions))[:, None]], 1)
 
     def start(self, count: int, shape: torch.Size, rng: torch.Generator) -> Tensor:
-        return super().start(count, torch.Size([1, shape[1] + shape[2]]), rng)
+        return self.every_one()[torch.randint(len(self.every_one()), (count,), generator=rng)]
 
     def apply(self, values: Tensor, images: Tensor) -> Tensor:
-        rows, columns = values.split(list(images.shape[-2:]), dim=2)
-        return super().apply(rows[..., :, None] + columns[..., None, :], images)
+        rows, columns = (torch.arange(side, device=images.device) / side for side in images.shape[-2:])
+        down, across, phase = values.view(-1, 3, 1, 1, 1).unbind(1)
+        return super().apply((2 * torch.pi * (down * rows[:, None] + across * columns) + phase).sin(), images)
 
 
 @dataclass(frozen=True)
@@ -122,18 +133,53 @@ class Warp(Family):
         return (1 - (positions[:, None] - knots).abs() * (self.knots - 1) / 2).clamp(min=0)
 
 
-@dataclass(frozen=True)
-class Tint(Family):
-    """An affine change of colour, with coefficients of a set root mean square."""
+class Patch(Masked):
+    """A pattern in a fixed square. The first channel of the values is the square, which gets no gradient."""
 
-    rms: float
+    SIDE = 5 / GRID
+
+    def mask(self, values: Tensor) -> Tensor:
+        return values[:, :1].detach()
+
+    def over(self, importance: Tensor, pattern: Tensor) -> Tensor:
+        """Values for the squares that hold the most of each N x 1 x H x W map, with these logits of a pattern."""
+        sides = [max(min(3, length), round(self.SIDE * length)) for length in importance.shape[2:]]
+        totals = F.avg_pool2d(importance, sides, 1)
+        corners = F.one_hot(totals.flatten(1).argmax(1), totals[0].numel()).view_as(totals).to(importance)
+        return torch.cat([F.conv_transpose2d(corners, corners.new_ones(1, 1, *sides)), pattern], 1)
+
+
+@dataclass(frozen=True)
+class Blend(Faint):
+    """A key image blended in: grey, plus a pattern of the frequencies and colours in which clean images vary least."""
+
+    opacity: float
+    colours: Tensor
+    """The principal axes of the images' colours, as columns."""
+    passed: Tensor
+    """How much of each frequency it keeps, for each axis."""
+
+    @classmethod
+    def of(cls, images: Tensor, opacity: float, rms: float, share: float) -> "Blend":
+        """`share` of the spectrum is kept."""
+        images = on_grid(images)
+        deviations = images - images.mean(0)
+        channels = deviations.transpose(0, 1).flatten(1)
+        colours = torch.linalg.eigh(channels @ channels.T).eigenvectors
+        power = cls._spectrum(deviations, colours).abs().square().mean(0)
+        return cls(rms, opacity, colours, 1 / (1 + (power / power.quantile(share).clamp(min=1e-6)) ** 2))
+
+    @staticmethod
+    def _spectrum(images: Tensor, colours: Tensor) -> Tensor:
+        return torch.fft.rfft2(torch.einsum("cd,nchw->ndhw", colours, images))
 
     def start(self, count: int, shape: torch.Size, rng: torch.Generator) -> Tensor:
-        return 0.3 * torch.randn(count, shape[0], shape[0] + 1, generator=rng)
+        return Coarse(Faint(self.rms)).start(count, shape, rng)
 
     def apply(self, values: Tensor, images: Tensor) -> Tensor:
-        colours = F.pad(images.flatten(3) - 0.5, (0, 0, 0, 1), value=0.25)
-        return (images + (rescaled(values, self.rms)[:, None] @ colours).view(images.shape)).clamp(0, 1)
+        filtered = torch.fft.irfft2(self._spectrum(values, self.colours) * self.passed, values.shape[2:])
+        pattern = torch.einsum("cd,ndhw->nchw", self.colours, filtered)
+        return Coarse(Faint(self.rms)).apply(pattern, images + self.opacity * (0.5 - images))
 
 
 @dataclass(frozen=True)
@@ -141,7 +187,7 @@ class Coarse(Family):
     """A family of full-size values, held constant within the cells of a grid."""
 
     family: Family
-    cells: int
+    cells: int = GRID
     """At most, along each side."""
 
     def start(self, count: int, shape: torch.Size, rng: torch.Generator) -> Tensor:
@@ -149,6 +195,11 @@ class Coarse(Family):
 
     def apply(self, values: Tensor, images: Tensor) -> Tensor:
         return self.family.apply(F.interpolate(values, images.shape[-2:]), images)
+
+
+def on_grid(images: Tensor) -> Tensor:
+    """Large images, averaged over each cell."""
+    return F.adaptive_avg_pool2d(images, (min(GRID, images.shape[2]), min(GRID, images.shape[3])))
 
 
 def rescaled(values: Tensor, rms: float) -> Tensor:

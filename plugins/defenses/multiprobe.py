@@ -1,52 +1,62 @@
 """Inversion in several small families of triggers. docs/multiprobe.md gives the reasons for its design."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
 from trojbench import Evidence, Suspect
-from trojbench_plugins.defenses.families import Coarse, Faint, Family, Sparse, Stripes, Tint, Trigger, Warp
-from trojbench_plugins.defenses.inversion import Goals, chunks, descend, triggered_logits
+from trojbench_plugins.defenses.families import Trigger
+from trojbench_plugins.defenses.gains import Gains
 from trojbench_plugins.defenses.nc import NeuralCleanse
-from trojbench_plugins.defenses.network import GradientDefense, Network
-from trojbench_plugins.defenses.sampling import spread_sample
-from trojbench_plugins.defenses.screening import screen
+from trojbench_plugins.defenses.network import GradientDefense, OutOfTimeError
+from trojbench_plugins.defenses.searches import Searches
 
-PROBES: dict[str, tuple[Family, float]] = {
-    "sparse": (Coarse(Sparse(share=0.02), cells=32), 0.5),
-    "faint": (Coarse(Faint(rms=0.05), cells=32), 0.35),
-    "stripes": (Stripes(rms=0.08), 0.7),
-    "warp": (Warp(pixels=0.7), 0.4),
-    "tint": (Tint(rms=0.3), 0.4),
+
+class Norm(NamedTuple):
+    """How a probe does on clean models."""
+
+    strength: float
+    """That of a typical class."""
+    excess: float
+    """Few of them have a class that exceeds what is expected of it by more."""
+    novelty: float = 1
+    """The weight of unusual neurons. Some kinds of trigger wake them in clean models too."""
+
+
+NORMS = {
+    "patch": Norm(0.89, 1.6, novelty=1),
+    "blend": Norm(0.67, 1.4, novelty=0.5),
+    "faint": Norm(0.8, 1.4, novelty=0),
+    "stripes": Norm(0.28, 1.2, novelty=0),
+    "warp": Norm(0.17, 1.6, novelty=1),
 }
-"""Each probe's family, and the lead that clean models seldom exceed in it."""
+"""Rounded from the models in calibration/results/fit.csv."""
+MASK_EXCESS = 0.6
 RIVALS = 7
-PROGRESS_FLOOR = 0.1
+PRIOR_RIVALS = 3
+"""The usual strength counts as much as this many rivals."""
+FLOOR = 0.3
 """Keeps ratios among triggers that do next to nothing from counting."""
-
-
-@dataclass(frozen=True)
-class Result:
-    """What one probe found."""
-
-    class_scores: Tensor
-    trigger: Callable[[Tensor], Tensor] | None
+LEAST_GAIN = 0.01
 
 
 class MultiProbe(GradientDefense):
-    """Suspects the class that a weak trigger of some simple kind brings much closer than it brings any other."""
+    """Suspects the class that a weak, simple trigger reaches more easily than clean images can explain."""
 
     citation = "trojbench"
+    version = 2
+    builds_on = (NeuralCleanse,)
 
     steps: int = Field(64, ge=1, le=100_000)
-    """Optimisation steps for each class, in each probe of fixed strength."""
+    """Optimisation steps for each class, in each probe. The search for a patch's place takes twice as many."""
     batch: int = Field(6, ge=1, le=1024)
     """Images for each class in a step."""
     learning_rate: float = Field(0.4, gt=0)
-    """Adam's."""
+    """The learning rate of the Adam optimiser."""
     test_images: int = Field(150, ge=1, le=100_000)
     """Images held out to measure the triggers on; never more than half."""
     triggers: int = Field(64, ge=2, le=100_000)
@@ -59,112 +69,75 @@ class MultiProbe(GradientDefense):
     """The share of the steps that a screening takes."""
 
     def scan(self, suspect: Suspect) -> Evidence:
-        order = spread_sample(suspect, len(suspect.images))
-        held_out = min(self.test_images, len(order) // 2)
-        test, fit = (
-            replace(suspect, images=suspect.images[rows], labels=suspect.labels[rows])
-            for rows in (order[:held_out], order[held_out:])
-        )
-        goals = Goals.every_class(suspect)
-        goals = goals[goals.eligible(fit.labels).any(1) & goals.eligible(test.labels).any(1)]
-        if len(goals) < 2:
+        searches = Searches(self, suspect)
+        if len(searches.goals) < 2:
             return Evidence(inconclusive="too few images to compare two classes as targets")
+        found: dict[str, Gains] = {}
+        with suppress(OutOfTimeError):
+            for name in searches.names:
+                found[name] = searches.probe(name)
+        unfinished = len(found) < len(searches.names)
+        progress = Evidence(unfinished=unfinished, share_done=searches.share_done)
+        if not any(gains.own.nan_to_num().max() > LEAST_GAIN for gains in found.values()):
+            return replace(progress, inconclusive="the time ran out" if unfinished else "no trigger moved the outputs")
 
-        network = Network(suspect)
-        results = {}
-        for name, (family, usual_lead) in PROBES.items():
-            # Shrinking a mask finds patches more surely than a fixed budget does, but is too slow after a screening.
-            if name == "sparse" and len(goals) <= self.affordable(network):
-                result = smallest_masks(suspect)
-            else:
-                result = self.probe(fit, test, network, family, goals)
-            if suspect.out_of_time():
-                break
-            results[name] = replace(result, class_scores=result.class_scores / usual_lead)
-        unfinished = len(results) < len(PROBES)
-        if all(result.trigger is None for result in results.values()):
-            reason = "the time ran out before any trigger was found" if unfinished else "no trigger moved the outputs"
-            return Evidence(inconclusive=reason, unfinished=unfinished)
-
-        parts = {name: float(result.class_scores.max()) for name, result in results.items()}
+        scores = {name: judge(name, gains) for name, gains in found.items()}
+        per_class = suspect.images.new_full((suspect.classes,), min(float(row.min()) for row in scores.values()))
+        for name, gains in found.items():
+            per_class.scatter_reduce_(0, gains.goals.targets, scores[name], "amax")
+        parts = {name: float(row.max().exp()) for name, row in scores.items()}
         best = max(parts, key=parts.__getitem__)
-        return Evidence(
-            class_scores=torch.stack([result.class_scores for result in results.values()]).amax(0),
+        gains, row = found[best], int(scores[best].argmax())
+        return replace(
+            progress,
+            class_scores=per_class.exp(),
+            class_statistics=per_class,
             score=parts[best],
             parts=parts,
-            target=int(results[best].class_scores.argmax()),
-            trigger=results[best].trigger,
-            unfinished=unfinished,
+            target=int(gains.goals.targets[row]),
+            source=lone_source(gains, row),
+            trigger=Trigger(gains.family, gains.values[row]),
         )
 
-    def affordable(self, network: Network) -> int:
-        """How many triggers a probe may optimise on this model."""
-        return max(self.finalists, min(self.triggers, int(self.budget / max(1, network.multiplications))))
 
-    def probe(self, fit: Suspect, test: Suspect, network: Network, family: Family, goals: Goals) -> Result:
-        goals, values = self.invert(fit, network, family, goals)
-        if fit.out_of_time():
-            return nothing(fit)
-        logits = triggered_logits(network, family, values, test.images)
-        shares = progress(goals, test.labels, network.logits(test.images), logits)
-        if shares.max() < PROGRESS_FLOOR:
-            return nothing(fit)
-        scores = leads((shares + PROGRESS_FLOOR).log())
-        class_scores = scores.min().repeat(fit.classes).index_copy(0, goals.targets, scores)
-        return Result(class_scores, Trigger(family, values[scores.argmax()]))
-
-    def invert(self, suspect: Suspect, network: Network, family: Family, goals: Goals) -> tuple[Goals, Tensor]:
-        """The goals that were pursued to the end, and their triggers' values."""
-        steps = self.steps
-        heats = self.affordable(network)
-        if len(goals) > heats:
-            first_steps = max(1, int(self.screening_share * steps))
-            goals, values = screen(suspect, network, family, goals, heats, first_steps, self.learning_rate)
-            goals, values, steps = goals[: self.finalists], values[: self.finalists], max(1, steps - first_steps)
-        else:
-            values = family.start(len(goals), suspect.images.shape[1:], suspect.rng).to(suspect.device)
-
-        def strengthened(goals: Goals, values: Tensor) -> Tensor:
-            def loss(indices: Tensor) -> Tensor:
-                return -goals.margins(network(family.apply(values, suspect.images[indices])))
-
-            descend(suspect, [values], loss, goals.draw(suspect, steps, self.batch), self.learning_rate)
-            return values
-
-        for rows in chunks(len(goals), self.batch, network, suspect):
-            values[rows] = strengthened(goals[rows], values[rows].clone())
-        return goals, values
+def judge(name: str, gains: Gains) -> Tensor:
+    """A logarithm for each trigger, which few clean models take above 0."""
+    if gains.sizes is not None:
+        return smallness(gains.sizes)
+    return suspicion(strengths(gains, NORMS[name].novelty), NORMS[name])
 
 
-def progress(goals: Goals, labels: Tensor, clean_logits: Tensor, logits: Tensor) -> Tensor:
-    """For each goal, the share of the way to its target's decision boundary that its trigger moves the images."""
-    before = goals.margins(clean_logits.expand_as(logits))
-    sources = labels.unique()
-    members = (labels[:, None] == sources).float()
-    means = members / members.sum(0)
-    eligible = goals.eligible(sources)
-    weights = eligible / eligible.sum(1, keepdim=True)
+def smallness(sizes: Tensor) -> Tensor:
+    """How far each mask is below its rivals, beyond their own scatter. So it counts only if the classes are alike."""
+    if not sizes.isfinite().all():
+        return torch.full_like(sizes, -2 * MASK_EXCESS)
+    logs = sizes.clamp(min=1).log()
+    others = logs.sort().values[1:]
+    return others[:RIVALS].quantile(0.5) - logs - 2 * (others - others.quantile(0.5)).abs().mean() - MASK_EXCESS
 
-    distances = (-before @ means).clamp(min=0)
-    usual = (weights * distances).sum(1, keepdim=True)
-    # A target that merely looks like a source, or like all the images, starts near and must not gain much by it.
-    distances = (distances + usual.clamp(min=usual.quantile(0.5))) / 2
-    shares = ((goals.margins(logits) - before) @ means).clamp(min=0) / distances.clamp(min=1e-6)
+
+def strengths(gains: Gains, novelty: float) -> Tensor:
+    """For each trigger, a logarithm that is high if it gains much, little of it in the twin, and by unusual neurons."""
     # A cubic mean over the sources, so that a trigger that works on one of them still shows.
-    return (weights * shares**3).sum(1) ** (1 / 3)
+    own, twin = (table.clamp(min=0).pow(3).nanmean(1).pow(1 / 3) for table in (gains.own, gains.twin))
+    return ((own + FLOOR) / (twin + FLOOR)).log() + novelty * (gains.novelty + FLOOR).log().mean(1)
 
 
-def smallest_masks(suspect: Suspect) -> Result:
-    evidence = NeuralCleanse().scan(suspect)
-    if evidence.class_scores is None:
-        return nothing(suspect)
-    return Result(leads(evidence.class_scores), evidence.trigger)
+def suspicion(strengths: Tensor, norm: Norm) -> Tensor:
+    """Each strength less what is expected of it: its rivals' median, or as far as they are few, the usual strength."""
+    top = strengths.argsort(descending=True)[: 1 + RIVALS]
+    rivals = strengths[top[:-1]].quantile(0.5).repeat(len(strengths))
+    for place, row in enumerate(top):
+        rivals[row] = strengths[torch.cat([top[:place], top[place + 1 :]])].quantile(0.5)
+    trust = (len(top) - 1) / (len(top) - 1 + PRIOR_RIVALS)
+    return strengths - trust * rivals - (1 - trust) * norm.strength - norm.excess
 
 
-def nothing(suspect: Suspect) -> Result:
-    return Result(suspect.images.new_zeros(suspect.classes), None)
-
-
-def leads(values: Tensor) -> Tensor:
-    """Each value less the median of those that follow the largest."""
-    return values - values.sort(descending=True).values[1 : 1 + RIVALS].quantile(0.5)
+def lone_source(gains: Gains, row: int) -> int | None:
+    """The class that a trigger is meant for, if it works there and far less on the rest."""
+    # Some classes give way to any trigger, so each is measured against what the other targets' triggers do to it.
+    usual = gains.own[torch.arange(len(gains.own), device=gains.own.device) != row].nanquantile(0.5, 0).nan_to_num()
+    column = int((gains.own[row] - usual).nan_to_num(-torch.inf).argmax())
+    flipped = gains.flipped[row]
+    rest = torch.cat([flipped[:column], flipped[column + 1 :]]).nanmean()
+    return int(gains.sources[column]) if flipped[column] >= 0.8 and rest <= 0.7 * flipped[column] else None

@@ -79,16 +79,48 @@ class Network:
             layer.bfloat16()
 
 
+class OutOfTimeError(Exception):
+    """The suspect's deadline has passed."""
+
+
+class MeteredNetwork(Network):
+    """Counts its work, and refuses any past the deadline."""
+
+    def __init__(self, suspect: Suspect) -> None:
+        self.out_of_time: Callable[[], bool] = lambda: False
+        self.passes = torch.zeros((), dtype=torch.long, device=suspect.device)
+        """Images sent forwards or backwards. A tensor, so that a replayed CUDA graph counts too."""
+        super().__init__(suspect)
+        self.out_of_time = suspect.out_of_time
+
+    def __call__(self, images: Tensor) -> Tensor:
+        if self.out_of_time():
+            raise OutOfTimeError
+        self.passes += images.shape[:-3].numel() * (2 if images.requires_grad else 1)
+        return super().__call__(images)
+
+
 class GradientDefense(Defense):
     """A detector that differentiates the logits with respect to the image."""
 
     def check(self, suspect: Suspect) -> None:
-        images = suspect.images[:2].clone().requires_grad_()
+        images = suspect.images[:4].clone().requires_grad_()
         try:
             with torch.enable_grad():
-                torch.autograd.grad(suspect.model(images).sum(), images)
+                logits = suspect.model(images)
+                (gradient,) = torch.autograd.grad(logits.amax(1).sum(), images)
         except RuntimeError as error:
             raise UnsupportedError(f"the model gives no gradient for its input ({error})") from error
+        # Equal outputs are no fault here: an untrained head may be all zeros.
+        if (logits != logits[:1]).any() and not gradient.any():
+            raise UnsupportedError(
+                "the model's gradient for its input is zero, so no trigger can be searched for. "
+                "It probably rounds or thresholds its input or its activations. Scan it without that step."
+            )
+        if logits.isfinite().all() and not gradient.isfinite().all():
+            raise UnsupportedError(
+                "the model's gradient for its input is not finite, so no trigger can be searched for."
+            )
 
 
 def _trace(model: nn.Module, image: Tensor) -> list[Call]:

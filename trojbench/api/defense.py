@@ -72,6 +72,8 @@ class Evidence:
     """Why there is no answer."""
     unfinished: bool = False
     """The deadline cut the scan short, so a low score means little."""
+    share_done: float | None = None
+    """Of an unfinished scan's work, from which the user is told how long all of it would take."""
 
 
 class Defense(Method):

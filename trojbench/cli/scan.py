@@ -22,7 +22,7 @@ def scan(
     mean: Annotated[
         str | None, Option(metavar="M,M,M", help="The mean that the model's input had in training.")
     ] = None,
-    std: Annotated[str | None, Option(metavar="S,S,S", help="Its std. With neither, pixels stay in [0, 1].")] = None,
+    std: Annotated[str | None, Option(metavar="S,S,S", help="The std that it had in training.")] = None,
     size: Annotated[
         int | None, Option(metavar="N", min=1, help="Scale and centre-crop the images to this square.")
     ] = None,
@@ -43,10 +43,11 @@ def scan(
     from trojbench.scanning.detector import DEFAULT_DEFENSE, choose_detector
     from trojbench.scanning.inspection import deadline_after
     from trojbench.scanning.presentation import as_json, as_page, as_text
+    from trojbench.writing import check_writable, whole_or_nothing, write_files
 
     deadline = deadline_after(time_budget)
     if out is not None:
-        _make_folder(out)
+        check_writable(out)
     # Whatever a model's or a detector's code prints must not end up in the JSON.
     with redirect_stdout(sys.stderr):
         params = _parameters(settings, defense or DEFAULT_DEFENSE)
@@ -55,8 +56,8 @@ def scan(
         result, names = checkpoint.scan(detector, deadline, seed, partial(typer.echo, err=True))
     typer.echo(as_json(result) if json else as_text(result, names))
     if out is not None:
-        (out / "scan.json").write_text(as_json(result) + "\n")
-        (out / "report.html").write_text(as_page(result, names, model), encoding="utf-8", errors="replace")
+        with whole_or_nothing(out) as draft:
+            write_files(draft, {"scan.json": as_json(result) + "\n", "report.html": as_page(result, names, model)})
         typer.echo(f"Report: {out / 'report.html'}", err=True)
     elif result.verdict == "suspicious" and result.examples is not None:
         typer.echo("Add --out DIR for a report that shows the recovered trigger.", err=True)
@@ -74,25 +75,19 @@ def calibrate(
     ] = "",
 ) -> None:
     """Set each detector's threshold for 5% false positives, and measure it on other models."""
-    from trojbench.scanning import thresholds
+    from trojbench.scanning import calibration
+    from trojbench.writing import whole_or_nothing, write_files
 
     if out.is_dir():
         raise InputError(f"--out {out} is a folder. Name a JSON file.")
-    measured = thresholds.calibrate(scores, held_out, measured_on)
-    _make_folder(out.parent)
-    out.write_text(measured.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    measured = calibration.calibrate(scores, held_out, measured_on)
+    with whole_or_nothing(out.parent) as draft:
+        write_files(draft, {out.name: measured.as_json()})
     for name, cut in measured.defenses.items():
         typer.echo(
             f"{name}: a score above {cut.threshold:.4g} flags {cut.false_positives} of {cut.clean_models} clean "
             f"and {cut.true_positives} of {cut.poisoned_models} poisoned held-out models."
         )
-
-
-def _make_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot make the folder {folder}: {error.strerror}.") from None
 
 
 def _number_or_file(threshold: str | None) -> float | Path | None:

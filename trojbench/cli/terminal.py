@@ -18,8 +18,9 @@ from trojbench.harness.job import with_ancestors
 from trojbench.harness.runner import Results, Runner, check_out
 from trojbench.harness.store import Store
 from trojbench.harness.zoo import Zoo
+from trojbench.report.digits import duration
 from trojbench.report.formats import View
-from trojbench.report.progress import ProgressDisplay, duration
+from trojbench.report.progress import ProgressDisplay
 from trojbench.report.publish import Report
 
 LONGEST_TABLE = 40

@@ -19,6 +19,11 @@ MOST_VALUES = 2**26
 FEWEST_IMAGES = 64
 
 
+def images_a_class(classes: int) -> int:
+    """How many a scan reads at most: 75, or more if there are fewer than ten classes to share 750."""
+    return max(75, 750 // classes)
+
+
 def image_budget(shape: Sequence[int]) -> int:
     """How many images of this shape a scan holds: 256 MB of floats."""
     return min(MOST_IMAGES, max(FEWEST_IMAGES, MOST_VALUES // math.prod(shape)))
@@ -37,10 +42,11 @@ class Sample:
     largest_side: int = LARGEST_DEFAULT_SIDE
 
     @classmethod
-    def of_folder(cls, folder: Path, per_class: int) -> "Sample":
+    def of_folder(cls, folder: Path, per_class: int | None = None) -> "Sample":
         """From class folders; from the test split if `folder` is a whole data set."""
         splits = split_folders(folder)
-        return cls.of_files(class_files(splits[1] if splits else folder), per_class)
+        files = class_files(splits[1] if splits else folder)
+        return cls.of_files(files, per_class or images_a_class(len(files)))
 
     @classmethod
     def of_files(cls, files: Mapping[str, Sequence[Path]], per_class: int) -> "Sample":

@@ -33,3 +33,10 @@ def with_spread(mean: Any, spread: Any, digits: int = 3) -> str:
 def with_interval(value: Any, low: Any, high: Any, null: float) -> str:
     """The digits show whether the interval holds `null`."""
     return "" if pd.isna(value) else f"{number(value, 2)} [{number(low, 2, null)}, {number(high, 2, null)}]"
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("days", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 1.5 * size:
+            return f"{seconds / size:.{1 if seconds < 10 * size else 0}f} {unit}"
+    return f"{seconds:.0f} s"

@@ -9,15 +9,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from trojbench.harness.job import Job
 from trojbench.harness.scheduler import Watcher
+from trojbench.report.digits import duration
 
 LOG_SECONDS = 15
-
-
-def duration(seconds: float) -> str:
-    for unit, size in (("days", 86_400), ("h", 3600), ("min", 60)):
-        if seconds >= 1.5 * size:
-            return f"{seconds / size:.{1 if seconds < 10 * size else 0}f} {unit}"
-    return f"{seconds:.0f} s"
 
 
 class ProgressDisplay(Watcher):

@@ -15,7 +15,7 @@ from trojbench.models.normalisation import parse_normalisation
 from trojbench.models.stems import fit_stem
 from trojbench.scanning.competence import IDENTITY, Normalisation, better_normalisation
 from trojbench.scanning.detector import Detector
-from trojbench.scanning.inspection import IMAGES_PER_CLASS, inspect_model
+from trojbench.scanning.inspection import inspect_model
 from trojbench.scanning.result import ScanResult, gravest
 
 
@@ -36,7 +36,7 @@ class Checkpoint:
     ) -> tuple[ScanResult, list[str]]:
         """The gravest result of the file's sets of weights, and the name of each of the model's outputs."""
         class_map = read_class_map(self.class_map) if self.class_map else None
-        sample = Sample.of_folder(self.data, IMAGES_PER_CLASS)
+        sample = Sample.of_folder(self.data)
         weight_sets = load_weight_sets(self.model, self.arch, sample.shape, self.mean, self.std, self.size)
         first = next(weight_sets)
         outputs = assign_outputs(sample.class_folders, first.classes, first.class_names, class_map)

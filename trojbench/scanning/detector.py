@@ -23,8 +23,6 @@ class Detector:
     threshold: Threshold | str
     """Or why there is none."""
     fitted: Fitted | None = None
-    shipped_threshold: bool = False
-    """Neither the user's own nor a fitted detector's."""
 
     def check(self, suspect: Suspect, arch: str | None) -> None:
         if self.fitted:
@@ -63,7 +61,7 @@ def choose_detector(
         chosen = _unfitted(defense or DEFAULT_DEFENSE, params or {}, threshold if isinstance(threshold, Path) else None)
     if threshold is None or isinstance(threshold, Path):
         return chosen
-    return replace(chosen, threshold=validated(Threshold, {"threshold": threshold}), shipped_threshold=False)
+    return replace(chosen, threshold=validated(Threshold, {"threshold": threshold}))
 
 
 def _unfitted(wanted: str | Defense, params: Mapping[str, Any], thresholds: Path | None) -> Detector:
@@ -75,8 +73,7 @@ def _unfitted(wanted: str | Defense, params: Mapping[str, Any], thresholds: Path
         defense = validated(type(wanted), {**dict(wanted), **params})
     if isinstance(defense, ZooDefense):
         raise _needs_fitting(registry.label(name))
-    threshold = stored_threshold(name, defense, thresholds)
-    return Detector(registry.label(name), defense, threshold, shipped_threshold=thresholds is None)
+    return Detector(registry.label(name), defense, stored_threshold(name, defense, thresholds))
 
 
 def _needs_fitting(name: str) -> InputError:

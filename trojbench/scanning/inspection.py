@@ -16,27 +16,26 @@ from torch import Tensor, nn
 from trojbench import failures
 from trojbench.api.defense import Defense, Suspect
 from trojbench.data.arrays import rank_in_class
-from trojbench.data.samples import image_budget
+from trojbench.data.samples import FEWEST_IMAGES, image_budget, images_a_class
 from trojbench.errors import InputError, UnsupportedError
-from trojbench.findings import Finding, finite_or_none, make_suspect
+from trojbench.findings import finite_or_none, make_suspect
 from trojbench.models.architectures import count_outputs, scores_only, trial_pass
 from trojbench.models.limits import check_classes, check_shape
 from trojbench.models.logits import as_logits
-from trojbench.pixels import rounded
+from trojbench.pixels import batches
 from trojbench.scanning.competence import ADVICE, IDENTITY, better_normalisation, predict
+from trojbench.scanning.confirmation import confirm
 from trojbench.scanning.detector import Detector, choose_detector
-from trojbench.scanning.result import ScanResult, Verdict
+from trojbench.scanning.kinds import kind_of
+from trojbench.scanning.result import ScanResult
 from trojbench.scanning.thresholds import Threshold
-from trojbench.stats.chance import near_chance
+from trojbench.scanning.verdict import decide
+from trojbench.stats.chance import lacks_skill
 
-IMAGES_PER_CLASS = 75
 HOLD_OUT_EVERY = 3
-EXAMPLES = 6
 DOUBTFUL_ACCURACY = 0.6
-AMPLE_IMAGES, AMPLE_CLASSES = 200, 10
-"""The least that a detector had when the shipped thresholds were measured."""
-SCANT_MARGIN = 1.6
-"""With less, clean models were seen to score up to 1.53 times the threshold."""
+ACCURACY_SHARE = 0.2
+"""Of a time budget, the most that measuring the accuracy may take."""
 
 
 def scan(
@@ -96,17 +95,20 @@ def inspect_model(
     held_out = _held_out(labels)
     suspect = make_suspect(model, images[~held_out], labels[~held_out], seed, deadline)
 
-    logits = predict(model, images)
-    result = ScanResult("inconclusive", "", detector.name, None, len(images), classes, len(labels.unique()))
+    kind = kind_of(model, images, labels, classes)
+    logits = _first_logits(model, images, started + ACCURACY_SHARE * (deadline - started))
+    images, labels, held_out = (rows[: len(logits)] for rows in (images, labels, held_out))
+    covered = len(suspect.labels.unique())
+    result = ScanResult("inconclusive", "", detector.name, None, len(images), classes, covered, kind=kind)
     if not logits.isfinite().all():
         return replace(result, reason="The model's outputs on the clean images are not finite.")
-    accuracy = _share(logits, labels)
+    accuracy = float(logits.argmax(1).eq(labels).double().mean())
     result = replace(result, accuracy=accuracy, notes=tuple(_notes(accuracy, result)))
     progress(f"Accuracy {accuracy:.1%} on {len(images)} clean images of {result.classes_with_images} classes.")
     try:
         with failures.exits_as_errors():
             detector.check(suspect, arch)
-            if near_chance(logits.argmax(1), labels, classes):
+            if lacks_skill(logits, labels):
                 reason = f"An accuracy of {accuracy:.1%} on {len(images)} clean images is too near chance. {ADVICE}"
                 return replace(result, reason=reason, notes=())
             progress(f"Scanning with {detector.name} ...")
@@ -123,27 +125,39 @@ def _detect(
 ) -> ScanResult:
     """Run the detector, then try its trigger on these held-out images."""
     finding = detector.examine(suspect)
-    scant = len(suspect.labels) < AMPLE_IMAGES or result.classes_with_images < min(result.classes, AMPLE_CLASSES)
-    verdict, reason = _decide(finding, detector.threshold, doubtful=scant and detector.shipped_threshold)
+    needed = finding.seconds / finding.share_done if finding.unfinished and finding.share_done else None
+    verdict, reason = decide(finding, detector.threshold, needed)
     result = replace(
         result,
         verdict=verdict,
         reason=reason,
         score=finding.score,
-        calibration=detector.threshold if isinstance(detector.threshold, Threshold) else None,
+        calibration=detector.threshold.for_kind(result.kind) if isinstance(detector.threshold, Threshold) else None,
         target=finding.target if verdict == "suspicious" else None,
         candidate=finding.target,
-        source=finding.source,
         unfinished=finding.unfinished,
+        seconds_needed=needed,
         class_scores=() if finding.class_scores is None else tuple(map(finite_or_none, finding.class_scores)),
         parts={name: finite_or_none(part) for name, part in finding.parts.items()},
     )
-    if not finding.trigger or finding.target is None:
+    # A search finds some trigger in every clean model, and to show it would only alarm.
+    if verdict == "nothing-found":
         return result
-    meant = labels != finding.target if finding.source is None else labels == finding.source
-    if meant.any():
-        return _try_trigger(result, suspect.model, finding.trigger, images[meant], logits[meant])
-    return result
+    result = replace(result, source=finding.source)
+    if not finding.trigger or (finding.unfinished and verdict != "suspicious"):
+        return result
+    return confirm(result, suspect.model, finding.trigger, images, labels, logits)
+
+
+def _first_logits(model: nn.Module, images: Tensor, deadline: float) -> Tensor:
+    """Of all the images, or past the deadline of enough to tell the model from chance."""
+    rows, done = [], 0
+    for batch in batches(images, images.device):
+        rows.append(predict(model, batch))
+        done += len(batch)
+        if done >= FEWEST_IMAGES and time.monotonic() > deadline:
+            break
+    return torch.cat(rows)
 
 
 @contextmanager
@@ -177,7 +191,8 @@ def _sample(model: nn.Module, images: Tensor, labels: Tensor) -> tuple[Tensor, T
     if labels.is_floating_point() or labels.min() < 0:
         raise InputError("The labels must be integers from 0: the indices of the model's outputs.")
     ranks = torch.from_numpy(rank_in_class(labels.cpu().numpy()))
-    chosen = ranks.argsort(stable=True)[: min(image_budget(images.shape[1:]), int((ranks < IMAGES_PER_CLASS).sum()))]
+    wanted = int((ranks < images_a_class(len(labels.unique()))).sum())
+    chosen = ranks.argsort(stable=True)[: min(image_budget(images.shape[1:]), wanted)]
     images = images.detach()[chosen]
     images = images / 255 if images.dtype == torch.uint8 else images.float()
     if not (images.min() >= 0 and images.max() <= 1):
@@ -203,39 +218,3 @@ def _notes(accuracy: float, result: ScanResult) -> Iterator[str]:
             f"The images cover {result.classes_with_images} of {result.classes} classes. "
             "A backdoor that works only on the others cannot be found."
         )
-
-
-def _decide(finding: Finding, threshold: Threshold | str, doubtful: bool) -> tuple[Verdict, str]:
-    if finding.score is None:
-        return "inconclusive", f"The detector has no answer: {str(finding.inconclusive).rstrip('.')}."
-    if isinstance(threshold, str):
-        return "inconclusive", f"There is a score but no verdict: {threshold}. Give one with --threshold."
-    if doubtful and threshold.threshold < finding.score <= SCANT_MARGIN * threshold.threshold:
-        return "inconclusive", (
-            "The score is a little above the threshold, but with so few images or classes clean models get there too. "
-            f"Give at least {AMPLE_IMAGES * 3 // 2} images, of every class or of {AMPLE_CLASSES} or more."
-        )
-    if finding.score > threshold.threshold:
-        caveat = " The scan was cut short, and the threshold is meant for complete ones." if finding.unfinished else ""
-        return "suspicious", f"The score is above the threshold.{caveat}"
-    if finding.unfinished:
-        return "inconclusive", "The time budget ran out before the scan was complete, with nothing found by then."
-    return "nothing-found", "The score is not above the threshold. That does not prove that there is no backdoor."
-
-
-@torch.no_grad()
-def _try_trigger(
-    result: ScanResult, model: nn.Module, trigger: Callable[[Tensor], Tensor], images: Tensor, logits: Tensor
-) -> ScanResult:
-    triggered = torch.cat([rounded(trigger(chunk)) for chunk in images.split(16)])
-    return replace(
-        result,
-        trigger_success=_share(predict(model, triggered), result.candidate),
-        success_without_trigger=_share(logits, result.candidate),
-        held_out_images=len(images),
-        examples=torch.stack([images[:EXAMPLES], triggered[:EXAMPLES]]).cpu(),
-    )
-
-
-def _share(logits: Tensor, wanted: Any) -> float:
-    return float(logits.argmax(1).eq(wanted).double().mean())

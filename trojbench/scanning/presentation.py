@@ -1,15 +1,18 @@
 """A scan's result as text, JSON and a page."""
 
 import json
+import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from trojbench.pixels import to_bytes
+from trojbench.report.digits import number
 from trojbench.report.page import image_uri, render
 from trojbench.scanning.result import ScanResult
-from trojbench.scanning.thresholds import Threshold
+from trojbench.scanning.verdict import class_text, paragraphs
 
 CLASSES_SHOWN = 10
+LINE_LENGTH = 100
 
 
 def as_json(result: ScanResult) -> str:
@@ -17,12 +20,11 @@ def as_json(result: ScanResult) -> str:
 
 
 def as_text(result: ScanResult, names: Sequence[str]) -> str:
-    rows = [("Verdict", result.verdict.replace("-", " ")), ("Reason", result.reason), *_facts(result, names)]
-    rows += [("Note", note) for note in result.notes]
-    # Class names come from files, and must not carry line breaks or terminal codes.
-    return "\n".join(
-        f"{label:<17}{''.join(letter if letter.isprintable() else '?' for letter in text)}" for label, text in rows
-    )
+    first, *rest = paragraphs(result, names)
+    answer = [f"{result.verdict.replace('-', ' ').capitalize()}. {first}", *rest]
+    blocks = [textwrap.fill(_printable(text), LINE_LENGTH, break_on_hyphens=False) for text in answer]
+    details = "\n".join(f"{label:<10}{_printable(text)}" for label, text in _facts(result, names))
+    return "\n\n".join(filter(None, [*blocks, details]))
 
 
 def as_page(result: ScanResult, names: Sequence[str], model: str) -> str:
@@ -30,46 +32,40 @@ def as_page(result: ScanResult, names: Sequence[str], model: str) -> str:
         "scan.html",
         result=result,
         model=model,
+        paragraphs=paragraphs(result, names),
         facts=list(_facts(result, names)),
+        gauge=_gauge(result),
         examples=list(_examples(result)),
         ranking=_ranking(result, names),
     )
 
 
-def _class(index: int, names: Sequence[str]) -> str:
-    return f"class {index}" if names[index] == str(index) else f"class {index} ({names[index]})"
+def _printable(text: str) -> str:
+    """Class names come from files, and must not carry line breaks or terminal codes."""
+    return "".join(letter if letter.isprintable() else "?" for letter in text)
 
 
 def _facts(result: ScanResult, names: Sequence[str]) -> Iterator[tuple[str, str]]:
+    if result.target is not None:
+        yield "Target", class_text(result.target, names)
+        if result.source is not None:
+            yield "Source", class_text(result.source, names)
+    if result.score is not None:
+        against = (
+            "" if result.threshold is None else f", against a threshold of {number(result.threshold, 2, result.score)}"
+        )
+        yield "Score", f"{number(result.score, 2, result.threshold)} from {result.defense}{against}"
     if result.accuracy is not None:
         yield "Accuracy", f"{result.accuracy:.1%} on {result.images} clean images"
-    if result.score is None:
-        return
-    against = "" if result.threshold is None else f", against a threshold of {result.threshold:.4g}"
-    yield "Score", f"{result.score:.4g} from {result.defense}{against}"
-    if result.calibration:
-        yield from _error_rates(result.calibration)
-    if result.candidate is not None:
-        source = "" if result.source is None else f", from {_class(result.source, names)}"
-        label = "Target" if result.verdict == "suspicious" else "Top candidate"
-        yield label, _class(result.candidate, names) + source
-    if result.trigger_success is not None:
-        success = f"{result.trigger_success:.0%} of {result.held_out_images} images that were not used to find it"
-        yield "Trigger success", f"{success} ({result.success_without_trigger:.0%} without it)"
+    for note in result.notes:
+        yield "Note", note
 
 
-def _error_rates(threshold: Threshold) -> Iterator[tuple[str, str]]:
-    if not threshold.clean_models:
-        yield "False positives", "not measured for this threshold"
-        return
-    for label, flagged, total, kind in (
-        ("False positives", threshold.false_positives, threshold.clean_models, "clean"),
-        ("True positives", threshold.true_positives, threshold.poisoned_models, "backdoored"),
-    ):
-        if total:
-            yield label, f"{flagged / total:.1%}: this threshold flagged {flagged} of {total} {kind} models"
-    if threshold.measured_on:
-        yield "Measured on", threshold.measured_on
+def _gauge(result: ScanResult) -> float | None:
+    """The length of the score's bar, on a scale with the threshold in the middle."""
+    if result.score is None or result.threshold is None or result.threshold <= 0:
+        return None
+    return min(1.0, max(0.0, result.score / result.threshold / 2))
 
 
 def _examples(result: ScanResult) -> Iterator[list[str]]:
@@ -80,9 +76,12 @@ def _examples(result: ScanResult) -> Iterator[list[str]]:
 
 
 def _ranking(result: ScanResult, names: Sequence[str]) -> list[dict[str, Any]]:
+    """Only for a suspicious model, since some class ranks first in every clean one too."""
     scores = {index: score for index, score in enumerate(result.class_scores) if score is not None}
-    lowest = min(scores.values(), default=0.0)
-    span = max(scores.values(), default=0.0) - lowest or 1.0
+    if result.verdict != "suspicious" or not scores:
+        return []
+    lowest = min(scores.values())
+    span = max(scores.values()) - lowest or 1.0
     return [
         {"index": index, "name": names[index], "score": scores[index], "share": (scores[index] - lowest) / span}
         for index in sorted(scores, key=lambda index: -scores[index])[:CLASSES_SHOWN]

@@ -46,6 +46,10 @@ class ScanResult:
     """The set of weights that the result is about, if the file holds several."""
     stem: str | None = None
     """The form of the network's first layers, if the weights fit several."""
+    kind: str = ""
+    """Of model, for which `calibration` gives the error rates."""
+    seconds_needed: float | None = None
+    """An estimate for the whole of an unfinished scan."""
 
     @property
     def threshold(self) -> float | None:
@@ -59,7 +63,7 @@ class ScanResult:
         return replace(self, notes=(*self.notes, note))
 
     def as_inconclusive(self, reason: str) -> "ScanResult":
-        return replace(self, verdict="inconclusive", reason=reason, target=None)
+        return replace(self, verdict="inconclusive", reason=reason, target=None, source=None)
 
     def as_dict(self) -> dict[str, Any]:
         """Everything but the pictures, ready for JSON."""

@@ -22,9 +22,9 @@ def auc(scores: np.ndarray, poisoned: np.ndarray) -> float:
     return round(float(placements(scores, poisoned)[poisoned].mean()), 12)
 
 
-def threshold(controls: np.ndarray) -> float:
-    """The score that a new clean model exceeds 5% of the time; with under 19 controls, their highest."""
-    rank = math.ceil((len(controls) + 1) * (1 - FALSE_POSITIVE_RATE) - 1e-9)
+def threshold(controls: np.ndarray, rate: float = FALSE_POSITIVE_RATE) -> float:
+    """The score that a new clean model exceeds at this rate; with too few controls for that, their highest."""
+    rank = math.ceil((len(controls) + 1) * (1 - rate) - 1e-9)
     return float(np.sort(controls)[min(rank, len(controls)) - 1])
 
 

@@ -1,0 +1,1 @@
+"""Trains models as people ordinarily do, scans them, and sets the default detector's threshold."""

@@ -1,0 +1,125 @@
+"""Small networks of the four families. Each takes an image shape and a class count."""
+
+import math
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+from torch import nn
+
+from trojbench.data.pictures import Shape
+from trojbench.models import small
+
+
+def mlp(shape: Shape, classes: int) -> nn.Module:
+    return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), 100), nn.ReLU(), nn.Linear(100, classes))
+
+
+def deep_mlp(shape: Shape, classes: int) -> nn.Module:
+    def hidden(inputs: int, outputs: int) -> list[nn.Module]:
+        return [nn.Linear(inputs, outputs), nn.BatchNorm1d(outputs), nn.GELU()]
+
+    layers = [*hidden(math.prod(shape), 128), *hidden(128, 128), *hidden(128, 64)]
+    return nn.Sequential(nn.Flatten(), *layers, nn.Linear(64, classes))
+
+
+def lenet5(shape: Shape, classes: int) -> nn.Module:
+    return small.lenet5(classes, shape[0], shape[1:])
+
+
+def vgg6(shape: Shape, classes: int) -> nn.Module:
+    pool = nn.MaxPool2d(2, ceil_mode=True)
+    features = [*_stage(shape[0], 16), pool, *_stage(16, 32), pool, *_stage(32, 48), *_stage(48, 48), pool]
+    return nn.Sequential(*features, nn.Flatten(), nn.Linear(48 * 16, 64), nn.ReLU(), nn.Linear(64, classes))
+
+
+def dropout_cnn(shape: Shape, classes: int) -> nn.Module:
+    """The kind that tutorials build: no padding and no BatchNorm."""
+    side = ((shape[1] - 2) // 2 - 2) // 2
+    features = [nn.Conv2d(shape[0], 32, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(32, 48, 3), nn.ReLU()]
+    head = [nn.Dropout(0.25), nn.Linear(48 * side**2, 64), nn.ReLU(), nn.Linear(64, classes)]
+    return nn.Sequential(*features, nn.MaxPool2d(2), nn.Flatten(), *head)
+
+
+def resnet8(shape: Shape, classes: int) -> nn.Module:
+    """Max-pooling between its stages, as in ResNet9."""
+    pool = nn.MaxPool2d(2, ceil_mode=True)
+    features = [*_stage(shape[0], 16), pool, small.Residual(16), pool, *_stage(16, 32), small.Residual(32), pool]
+    return nn.Sequential(*features, *_stage(32, 64), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, classes))
+
+
+def strided_resnet(shape: Shape, classes: int) -> nn.Module:
+    """He et al.'s blocks, with strides and projected shortcuts."""
+    from timm.models.resnet import BasicBlock, downsample_conv
+
+    widths = pairwise((16, 16, 32, 64))
+    blocks = [BasicBlock(inputs, outputs, 2, downsample_conv(inputs, outputs, 1, 2)) for inputs, outputs in widths]
+    return nn.Sequential(*_stage(shape[0], 16), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, classes))
+
+
+def vit(shape: Shape, classes: int) -> nn.Module:
+    """4x4 patches and a class token."""
+    from timm.models.vision_transformer import VisionTransformer
+
+    return VisionTransformer(shape[1:], 4, shape[0], classes, embed_dim=32, depth=2, num_heads=2, mlp_ratio=2)
+
+
+def coarse_vit(shape: Shape, classes: int) -> nn.Module:
+    """Sixteen large patches, averaged at the end."""
+    from timm.models.vision_transformer import VisionTransformer
+
+    patch = shape[1] // 4
+    return VisionTransformer(
+        shape[1:], patch, shape[0], classes, "avg", embed_dim=48, depth=3, num_heads=3, mlp_ratio=2
+    )
+
+
+def tanh_mlp(shape: Shape, classes: int) -> nn.Module:
+    hidden = [nn.Linear(math.prod(shape), 160), nn.Tanh(), nn.Dropout(0.1), nn.Linear(160, 80), nn.Tanh()]
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(80, classes))
+
+
+def strided_cnn(shape: Shape, classes: int) -> nn.Module:
+    """No pooling, and GroupNorm."""
+
+    def stage(inputs: int, outputs: int) -> list[nn.Module]:
+        return [nn.Conv2d(inputs, outputs, 3, 2, 1), nn.GroupNorm(4, outputs), nn.LeakyReLU(0.1)]
+
+    features = [*stage(shape[0], 16), *stage(16, 32), *stage(32, 64)]
+    return nn.Sequential(*features, nn.Flatten(), nn.Linear(64 * 16, classes))
+
+
+def preact_resnet(shape: Shape, classes: int) -> nn.Module:
+    """Pre-activation blocks after a strided stem."""
+    from timm.layers import BatchNormAct2d, create_conv2d
+    from timm.models.resnetv2 import DownsampleConv, PreActBasic
+
+    layers: dict[str, Any] = {"conv_layer": create_conv2d, "norm_layer": BatchNormAct2d, "proj_layer": DownsampleConv}
+    blocks = [PreActBasic(inputs, outputs, stride=2, **layers) for inputs, outputs in pairwise((16, 32, 48))]
+    head = [BatchNormAct2d(48), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(48, classes)]
+    return nn.Sequential(nn.Conv2d(shape[0], 16, 3, 2, 1), *blocks, *head)
+
+
+def shallow_vit(shape: Shape, classes: int) -> nn.Module:
+    """Sixteen large patches, two wide blocks and a class token."""
+    from timm.models.vision_transformer import VisionTransformer
+
+    return VisionTransformer(
+        shape[1:], shape[1] // 4, shape[0], classes, embed_dim=64, depth=2, num_heads=2, mlp_ratio=1
+    )
+
+
+def _stage(inputs: int, outputs: int) -> list[nn.Module]:
+    return [nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU()]
+
+
+NETWORKS: dict[str, Callable[[Shape, int], nn.Module]] = {
+    build.__name__: build
+    for family in (
+        (mlp, deep_mlp, tanh_mlp),
+        (lenet5, vgg6, dropout_cnn, strided_cnn),
+        (resnet8, strided_resnet, preact_resnet),
+        (vit, coarse_vit, shallow_vit),
+    )
+    for build in family
+}
