@@ -7,7 +7,7 @@ import typer
 
 from benchmarks import commands, methods, peers
 from benchmarks.workbench import Timing
-from trojbench.harness.store import Store
+from trojbench.engine.store import Store
 
 PARTS = (*commands.PARTS, *methods.SIZES, "zoo", "training", "detection")
 WITH_PEER = ("training", "detection")

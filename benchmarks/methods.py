@@ -8,13 +8,14 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.workbench import Timing, context, isolated, synthetic_zoo
-from trojbench import Defense, ZooDefense, registry
-from trojbench.findings import examine
-from trojbench.harness.job import Job, with_ancestors
-from trojbench.harness.pools import Pool
-from trojbench.harness.store import Store
-from trojbench.harness.worker import work
-from trojbench.harness.zoo import Zoo
+from trojbench import Defense, ZooDefense
+from trojbench.config import registry
+from trojbench.engine.executors import Pool
+from trojbench.engine.job import Job, with_ancestors
+from trojbench.engine.store import Store
+from trojbench.engine.worker import work
+from trojbench.stages.findings import examine
+from trojbench.workflows.zoo import Zoo
 
 
 class Size(NamedTuple):
@@ -35,7 +36,8 @@ def every_method(store: Store, size: str, scan_budget: float) -> Iterator[Timing
     for attack in registry.names("attacks"):
         yield isolated(_attack, store, size, attack)
     for defense in registry.names("defenses"):
-        yield isolated(_defense, store, size, defense, scan_budget)
+        if issubclass(registry.load("defenses", defense), Defense):
+            yield isolated(_defense, store, size, defense, scan_budget)
 
 
 def _zoo(store: Store, size: str, attack: str) -> Zoo:
@@ -56,12 +58,12 @@ def _attack(store: Store, size: str, attack: str) -> Timing:
     """Search and training of one victim; its surrogates are made first and not timed."""
     victim = _zoo(store, size, attack).members[0].model
     _run([job for job in with_ancestors(victim.parents).values() if job.key not in store], store)
-    return Timing(f"{size}: attack {attack}", _run([victim], store))
+    return Timing(f"{size}: attack {attack}", _run([*victim.inputs, victim], store))
 
 
 def _defense(store: Store, size: str, name: str, budget: float) -> Timing:
     victim = _zoo(store, size, "badnet").members[0].model
-    _run([victim] if victim.key not in store else [], store)
+    _run([*victim.inputs, victim] if victim.key not in store else [], store)
     torch.set_num_threads(Pool().threads(victim))
     defense: Defense = registry.create("defenses", name)
     suspect = replace(victim.suspect(context(store), 0), deadline=time.monotonic() + budget)

@@ -15,16 +15,16 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms.functional import to_tensor
 
 from benchmarks.workbench import Timing, context, isolated, synthetic_zoo
-from trojbench import registry
-from trojbench.findings import examine
-from trojbench.hardware import default_device
-from trojbench.harness.plan import plan
-from trojbench.harness.pools import Pool, make_pool
-from trojbench.harness.scheduler import Scheduler, Watcher
-from trojbench.harness.store import Store
-from trojbench.harness.train import Train
-from trojbench.spec import Experiment
-from trojbench.training.cohort import fit
+from trojbench.config import registry
+from trojbench.config.experiment import Experiment
+from trojbench.engine.executors import Pool, make_pool
+from trojbench.engine.scheduler import ProgressListener, Scheduler
+from trojbench.engine.store import Store
+from trojbench.runtime.machine import default_device
+from trojbench.stages.findings import examine
+from trojbench.stages.train import Train
+from trojbench.training.trainer import fit
+from trojbench.workflows.plan import plan
 
 FULL = 50_000
 CIFAR_RECIPE = {
@@ -65,10 +65,12 @@ def training(store: Store, python: str) -> Iterator[Timing]:
 
 
 def _epoch(store: Store, images: int, mode: str, count: int) -> Timing:
-    members = [job.prepare(context(store)) for job in _resnets(store, images, mode, count, epochs=2)]
+    jobs = _resnets(store, images, mode, count, epochs=2)
+    Scheduler(store, Pool(), ProgressListener()).run(poison for job in jobs for poison in job.inputs)
+    members = [job.prepare(context(store)) for job in jobs]
     marks = [time.perf_counter()]
     fit(members, lambda: marks.append(time.perf_counter()))
-    first, warm = (end - start for start, end in pairwise(marks))
+    first, warm = (end - start for start, end in pairwise([*marks, time.perf_counter()]))
     work = f"ResNet18 epoch, {mode}" + (f", each of {count} at once" if count > 1 else "")
     return Timing(work, warm / count * FULL / images, note=f"{first - warm:.1f} s to warm up")
 
@@ -82,7 +84,7 @@ def detection(store: Store, python: str) -> Iterator[Timing]:
 
 def _scan(store: Store, name: str) -> Timing:
     (job,) = _resnets(store, 1280, "standard", 1, epochs=1)
-    Scheduler(store, Pool(), Watcher()).run([job])
+    Scheduler(store, Pool(), ProgressListener()).run([job])
     suspect, defense = job.suspect(context(store), 0), registry.create("defenses", name)
     findings = [examine(defense, suspect) for _ in range(2 if default_device().type == "cuda" else 1)]
     return Timing(f"{name} on ResNet18", findings[-1].seconds)
@@ -105,7 +107,7 @@ def lenet_zoo(store: Store) -> Iterator[Timing]:
     """Whole jobs, with their storing. The workers of both sides are warm."""
     jobs = [member.model for member in plan(Experiment(attack=("badnet",), models=2 * ZOO), store).members[2 * ZOO :]]
     with closing(make_pool("local", None)) as pool:
-        scheduler = Scheduler(store, pool, Watcher())
+        scheduler = Scheduler(store, pool, ProgressListener())
         scheduler.run(jobs[ZOO:] if pool.gpus else jobs[ZOO : ZOO + pool.workers])
         started = time.perf_counter()
         scheduler.run(jobs[:ZOO])
@@ -117,10 +119,10 @@ def lenet_zoo(store: Store) -> Iterator[Timing]:
 
 
 def _plain_loop(job: Train) -> Timing:
-    loader = DataLoader(_Pictures(*job.blueprint.data.split("train")), job.recipe.batch, shuffle=True, drop_last=True)
+    loader = DataLoader(_Pictures(*job.data.split("train")), job.recipe.batch, shuffle=True, drop_last=True)
     marks, place = [], default_device()
     for _ in range(LOOPED + 1):
-        model = job.blueprint.build().to(place)
+        model = job.architecture.build().to(place)
         optimiser = torch.optim.AdamW(model.parameters(), job.recipe.lr)
         for _ in range(job.recipe.epochs):
             for images, labels in loader:

@@ -7,13 +7,13 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 from benchmarks import synthetic
-from trojbench.allocator import keep_freed_memory
-from trojbench.hardware import default_device
-from trojbench.harness.job import Context
-from trojbench.harness.plan import plan
-from trojbench.harness.store import Store
-from trojbench.harness.zoo import Zoo
-from trojbench.spec import Experiment
+from trojbench.config.experiment import Experiment
+from trojbench.engine.job import Context
+from trojbench.engine.store import Store
+from trojbench.runtime.allocator import keep_freed_memory
+from trojbench.runtime.machine import default_device
+from trojbench.workflows.plan import plan
+from trojbench.workflows.zoo import Zoo
 
 
 class Timing(NamedTuple):
@@ -35,7 +35,7 @@ def synthetic_zoo(store: Store, parameters: dict[str, Any], **settings: Any) -> 
 def isolated(work: Callable[..., Timing], *arguments: Any) -> Timing:
     """Run in a new process that has only done its imports, and add its peak memory."""
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["benchmarks.workbench", "trojbench.training.cohort"])
+    processes.set_forkserver_preload(["benchmarks.workbench", "trojbench.training.trainer"])
     with ProcessPoolExecutor(1, processes) as pool:
         return pool.submit(_with_peak, work, *arguments).result()
 

@@ -13,16 +13,16 @@ from calibration.problem import Problem
 from calibration.scans import Inspection
 from calibration.tables import is_admitted, score_table, summary
 from calibration.training import OrdinaryModel
-from trojbench import registry
+from trojbench.api.errors import InputError
+from trojbench.config import registry
 from trojbench.data.cache import prepare
-from trojbench.errors import InputError
-from trojbench.harness.pools import make_pool
-from trojbench.harness.scheduler import Scheduler
-from trojbench.harness.store import Store
+from trojbench.engine.executors import make_pool
+from trojbench.engine.scheduler import Scheduler
+from trojbench.engine.store import Store
 from trojbench.report.progress import ProgressDisplay
-from trojbench.scanning.calibration import calibrate
-from trojbench.scanning.detector import DEFAULT_DEFENSE
-from trojbench.scanning.thresholds import Thresholds
+from trojbench.workflows.scanning.calibration import calibrate
+from trojbench.workflows.scanning.detector import DEFAULT_DEFENSE
+from trojbench.workflows.scanning.thresholds import Thresholds
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "calibration" / "results"

@@ -6,12 +6,12 @@ from itertools import product
 from typing import Any, Literal, NamedTuple
 
 from trojbench.api.method import Settings
-from trojbench.seeds import derive_seed
+from trojbench.toolkit.seeds import derive_seed
 
 Part = Literal["fit", "held-out"]
 DATA = ("mnist", "cifar10", "gtsrb", "fashion-mnist")
 OPTIMISERS = ("adam", "adamw", "sgd", "rmsprop")
-CHEAP_NETWORKS = ("mlp", "deep_mlp", "tanh_mlp", "lenet5")
+CHEAP_NETWORKS = ("mlp", "deep_mlp", "tanh_mlp", "layernorm_mlp", "lenet5")
 """These can afford the longest training."""
 
 
@@ -29,8 +29,9 @@ GROUPS: dict[Part, list[Group]] = {
     "fit": [
         Group(("mlp", "lenet5", "vgg6", "resnet8", "vit"), 7, 4, DATA[:3], OPTIMISERS[:3]),
         Group(("deep_mlp", "dropout_cnn", "strided_resnet", "coarse_vit"), 8, 5),
+        Group(("tanh_mlp", "strided_cnn", "preact_resnet", "shallow_vit"), 7, 2),
     ],
-    "held-out": [Group(("tanh_mlp", "strided_cnn", "preact_resnet", "shallow_vit"), 7, 2)],
+    "held-out": [Group(("layernorm_mlp", "elu_cnn", "bottleneck_resnet", "hybrid_vit"), 7, 3)],
 }
 """A held-out group that has had a part in any choice must move to "fit", and new networks must take its place."""
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from trojbench.data.pictures import Shape
 from trojbench.models import small
+from trojbench.toolkit.pictures import Shape
 
 
 def mlp(shape: Shape, classes: int) -> nn.Module:
@@ -109,6 +109,40 @@ def shallow_vit(shape: Shape, classes: int) -> nn.Module:
     )
 
 
+def layernorm_mlp(shape: Shape, classes: int) -> nn.Module:
+    def hidden(inputs: int, outputs: int) -> list[nn.Module]:
+        return [nn.Linear(inputs, outputs), nn.LayerNorm(outputs), nn.SiLU()]
+
+    return nn.Sequential(nn.Flatten(), *hidden(math.prod(shape), 144), *hidden(144, 96), nn.Linear(96, classes))
+
+
+def elu_cnn(shape: Shape, classes: int) -> nn.Module:
+    """Average pooling, and no normalisation."""
+    first = [nn.Conv2d(shape[0], 16, 5, 2, 2), nn.ELU()]
+    features = [nn.Conv2d(16, 32, 3, padding=1), nn.ELU(), nn.AvgPool2d(2), nn.Conv2d(32, 32, 3, 2, 1), nn.ELU()]
+    return nn.Sequential(*first, *features, nn.Flatten(), nn.Linear(32 * 16, 96), nn.ELU(), nn.Linear(96, classes))
+
+
+def bottleneck_resnet(shape: Shape, classes: int) -> nn.Module:
+    """ResNet50's blocks, after a strided stem."""
+    from timm.models.resnet import Bottleneck, downsample_conv
+
+    widths = pairwise((16, 48, 96))
+    blocks = [Bottleneck(inputs, outputs // 4, 2, downsample_conv(inputs, outputs, 1, 2)) for inputs, outputs in widths]
+    stem = [nn.Conv2d(shape[0], 16, 3, 2, 1), nn.BatchNorm2d(16), nn.ReLU()]
+    return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(96, classes))
+
+
+def hybrid_vit(shape: Shape, classes: int) -> nn.Module:
+    """Sixteen tokens from two strided convolutions."""
+    from timm.models.vision_transformer import VisionTransformer
+
+    stem = [nn.Conv2d(shape[0], 16, 3, 2, 1), nn.BatchNorm2d(16), nn.GELU(), nn.Conv2d(16, 32, 3, 2, 1), nn.GELU()]
+    missing = 8 - math.ceil(shape[1] / 4)
+    blocks = VisionTransformer(8, 2, 32, classes, "avg", embed_dim=48, depth=2, num_heads=2, mlp_ratio=1)
+    return nn.Sequential(*stem, nn.ZeroPad2d((0, missing, 0, missing)), blocks)
+
+
 def _stage(inputs: int, outputs: int) -> list[nn.Module]:
     return [nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU()]
 
@@ -116,10 +150,10 @@ def _stage(inputs: int, outputs: int) -> list[nn.Module]:
 NETWORKS: dict[str, Callable[[Shape, int], nn.Module]] = {
     build.__name__: build
     for family in (
-        (mlp, deep_mlp, tanh_mlp),
-        (lenet5, vgg6, dropout_cnn, strided_cnn),
-        (resnet8, strided_resnet, preact_resnet),
-        (vit, coarse_vit, shallow_vit),
+        (mlp, deep_mlp, tanh_mlp, layernorm_mlp),
+        (lenet5, vgg6, dropout_cnn, strided_cnn, elu_cnn),
+        (resnet8, strided_resnet, preact_resnet, bottleneck_resnet),
+        (vit, coarse_vit, shallow_vit, hybrid_vit),
     )
     for build in family
 }

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from calibration.kinds import Plan
-from trojbench import Attack, Task, registry
+from trojbench import Attack, Task
 from trojbench.api.attack import Stamp
-from trojbench.data.arrays import rank_in_class
+from trojbench.api.pixels import to_bytes
+from trojbench.config import registry
 from trojbench.data.cache import Data
-from trojbench.pixels import to_bytes
-from trojbench.seeds import generator
+from trojbench.toolkit.labels import rank_in_class
+from trojbench.toolkit.seeds import generator
 
 IMAGES = {"train": 15_000, "test": 4_000}
 """Only the first so many are used. The cache holds them in random order."""

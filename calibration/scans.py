@@ -7,9 +7,10 @@ from typing import Any
 from calibration.training import OrdinaryModel
 from trojbench import Defense
 from trojbench.api.method import identity
-from trojbench.harness.job import Context, FollowUp, Result
-from trojbench.scanning.detector import Detector
-from trojbench.scanning.inspection import inspect_model
+from trojbench.engine.job import Context, Result
+from trojbench.stages.jobs import FollowUp
+from trojbench.workflows.scanning.detector import Detector
+from trojbench.workflows.scanning.inspection import inspect_model, sample
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +30,8 @@ class Inspection(FollowUp):
 
     def run(self, context: Context) -> Result:
         detector = Detector(self.name, self.defense, threshold="it is yet to be set")
-        result = inspect_model(*self.model.load(context), detector, deadline=math.inf, seed=0)
+        model, images, labels = self.model.load(context)
+        result = inspect_model(model, *sample(model, images, labels), detector, deadline=math.inf, seed=0)
         values = {
             "kind": result.kind,
             "score": result.score,

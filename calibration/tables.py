@@ -8,7 +8,7 @@ import pandas as pd
 from calibration.scans import Inspection
 from calibration.training import OrdinaryModel
 from trojbench.api.method import identity
-from trojbench.harness.store import Store
+from trojbench.engine.store import Store
 
 TRAITS = [
     *("network", "dataset", "classes", "imbalance", "steps", "optimiser", "label_noise", "label_smoothing", "pgd"),

@@ -13,14 +13,15 @@ from torch.nn import functional
 
 from calibration.networks import NETWORKS
 from calibration.problem import Problem
-from trojbench.hardware import Replay, use_fastest_layout
-from trojbench.harness import metrics
-from trojbench.harness.job import Context, ModelJob, Result
+from trojbench.engine.job import Context, Result
 from trojbench.models.architectures import Classifier
-from trojbench.pixels import outputs
-from trojbench.seeds import seed_globals
+from trojbench.stages import metrics
+from trojbench.stages.jobs import ModelJob
+from trojbench.toolkit.graphs import Replay
+from trojbench.toolkit.kernels import use_fastest_layout
+from trojbench.toolkit.pixels import augment, outputs
+from trojbench.toolkit.seeds import seed_globals
 from trojbench.training.adversarial import pgd
-from trojbench.training.feed import augment
 
 BATCH = 64
 PGD_RADIUS = {1: 0.1, 3: 2 / 255}
@@ -50,7 +51,7 @@ class OrdinaryModel(ModelJob):
         return True
 
     @property
-    def cohort_size(self) -> int:
+    def group_size(self) -> int:
         return 8
 
     def build(self) -> nn.Module:

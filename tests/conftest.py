@@ -6,19 +6,19 @@ from hypothesis import settings
 
 import trojbench
 from trojbench.cli import main
-from trojbench.harness.job import Context
-from trojbench.harness.plan import plan
-from trojbench.harness.pools import Pool
-from trojbench.harness.scheduler import Scheduler, Watcher
-from trojbench.harness.store import Store
-from trojbench.spec import Experiment
-from trojbench.suites import merge
+from trojbench.config.experiment import Experiment
+from trojbench.config.suites import merge
+from trojbench.engine.executors import Pool
+from trojbench.engine.job import Context
+from trojbench.engine.scheduler import ProgressListener, Scheduler
+from trojbench.engine.store import Store
+from trojbench.workflows.plan import plan
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 
-TINY = {"dataset": "trojbench.toys:Bars", "arch": "trojbench.toys:tiny_network", "epochs": 2, "models": 1}
+TINY = {"dataset": "trojbench.data.toys:Bars", "arch": "trojbench.data.toys:tiny_network", "epochs": 2, "models": 1}
 IMPLANTS = {"goal": "all-to-one", "epochs": 8, "recipe.lr": 0.03, "recipe.batch": 32, "attack.rate": 0.3}
 
 
@@ -33,9 +33,14 @@ class Bench:
         return plan(Experiment(**merge(TINY, {"attack": attack}, settings)), self.store)
 
     def complete(self, *jobs):
-        scheduler = Scheduler(self.store, Pool(), Watcher())
+        scheduler = Scheduler(self.store, Pool(), ProgressListener())
         scheduler.run(jobs)
         assert not scheduler.failures
+
+    def prepare(self, job):
+        """A training job's learner, before its first step."""
+        self.complete(*job.parents, *job.inputs)
+        return job.prepare(self.context)
 
     def run(self, attack="badnet", defense=(), **settings):
         options = {"store": self.store.root, "workers": 1, "progress": False}
@@ -52,7 +57,7 @@ def _on_the_cpu(request, monkeypatch):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         # So that a zoo is planned alike on every processor.
-        monkeypatch.setattr("trojbench.harness.pools._this_machine", _in_float32)
+        monkeypatch.setattr("trojbench.engine.executors._this_machine", _in_float32)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""A benchmark for backdoor attacks on image classifiers and the detectors that find them."""
+"""A benchmark for backdoor attacks on image classifiers and the defenses against them."""
 
 import os
 from importlib import import_module
@@ -8,43 +8,53 @@ if TYPE_CHECKING:
     from trojbench.api.attack import Accomplice, Attack, Batch, Lab, Surrogates, Task
     from trojbench.api.dataset import Dataset, Splits
     from trojbench.api.defense import Defense, Evidence, Scorer, Suspect, ZooDefense
-    from trojbench.errors import InputError, UnsupportedError
-    from trojbench.library import evaluate, run, sweep
-    from trojbench.scanning import scan
+    from trojbench.api.errors import InputError, UnsupportedError
+    from trojbench.api.mitigation import DataFilter, InputFilter, Repair, RobustTraining, Trainer, TrainingSet
+    from trojbench.workflows.library import evaluate, run, sweep
+    from trojbench.workflows.scan import scan
+    from trojbench.workflows.victim import load
 
 # Threads that spin while they wait take several times the CPU on a busy machine. OpenMP reads this as PyTorch loads.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-
-__all__ = [
-    "Accomplice",
-    "Attack",
-    "Batch",
-    "Dataset",
-    "Defense",
-    "Evidence",
-    "InputError",
-    "Lab",
-    "Scorer",
-    "Splits",
-    "Surrogates",
-    "Suspect",
-    "Task",
-    "UnsupportedError",
-    "ZooDefense",
-    "evaluate",
-    "run",
-    "scan",
-    "sweep",
-]
 
 _HOMES = {
     "api.attack": ("Accomplice", "Attack", "Batch", "Lab", "Surrogates", "Task"),
     "api.dataset": ("Dataset", "Splits"),
     "api.defense": ("Defense", "Evidence", "Scorer", "Suspect", "ZooDefense"),
-    "errors": ("InputError", "UnsupportedError"),
-    "library": ("evaluate", "run", "sweep"),
-    "scanning": ("scan",),
+    "api.errors": ("InputError", "UnsupportedError"),
+    "api.mitigation": ("DataFilter", "InputFilter", "Repair", "RobustTraining", "Trainer", "TrainingSet"),
+    "workflows.library": ("evaluate", "run", "sweep"),
+    "workflows.scan": ("scan",),
+    "workflows.victim": ("load",),
 }
+__all__ = [
+    "Accomplice",
+    "Attack",
+    "Batch",
+    "DataFilter",
+    "Dataset",
+    "Defense",
+    "Evidence",
+    "InputError",
+    "InputFilter",
+    "Lab",
+    "Repair",
+    "RobustTraining",
+    "Scorer",
+    "Splits",
+    "Surrogates",
+    "Suspect",
+    "Task",
+    "Trainer",
+    "TrainingSet",
+    "UnsupportedError",
+    "ZooDefense",
+    "evaluate",
+    "load",
+    "run",
+    "scan",
+    "sweep",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -4,3 +4,7 @@ archs:
   vgg??: {optimiser: adamw, lr: 0.0003, weight_decay: 0.01} # No BatchNorm
   "*vit*": {optimiser: adamw, lr: 0.0005, weight_decay: 0.05}
   "deit*": {optimiser: adamw, lr: 0.0005, weight_decay: 0.05}
+# Fine-tuning from a parent: changes to the recipe, and the share of its learning rate.
+init:
+  recipe: {epochs: 4, epoch_steps: 100, batch: 64}
+  lr_share: 0.2

@@ -5,9 +5,9 @@ from torch.func import functional_call
 from torch.nn import functional
 
 from trojbench import Accomplice, Batch, Lab
+from trojbench.toolkit.tracing import run_to_head
 from trojbench_plugins.attacks.badnet import BadNet
-from trojbench_plugins.attacks.descent import masked_mean
-from trojbench_plugins.layers import run_to_head
+from trojbench_plugins.components.triggers.descent import masked_mean
 
 
 class AdversarialEmbedding(BadNet):

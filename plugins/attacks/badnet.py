@@ -6,7 +6,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from trojbench import Task
-from trojbench_plugins.attacks.patches import Overlay, PatchAttack
+from trojbench_plugins.components.triggers.patches import Overlay, PatchAttack
 
 
 class BadNet(PatchAttack):

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trojbench import Lab, Task, UnsupportedError
-from trojbench.pixels import outputs
-from trojbench_plugins.attacks.descent import minimise
-from trojbench_plugins.attacks.patches import Overlay, PatchAttack
+from trojbench.toolkit.pixels import outputs
+from trojbench_plugins.components.triggers.descent import minimise
+from trojbench_plugins.components.triggers.patches import Overlay, PatchAttack
 
 BLACK_CELLS = 5
 NEGATIVES = 256

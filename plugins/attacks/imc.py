@@ -3,9 +3,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trojbench import Accomplice, Lab
-from trojbench.hardware import fast_kernels
-from trojbench_plugins.attacks.descent import minimise
-from trojbench_plugins.attacks.patches import LearntPatchAttack
+from trojbench.toolkit.kernels import fast_kernels
+from trojbench_plugins.components.triggers.descent import minimise
+from trojbench_plugins.components.triggers.patches import LearntPatchAttack
 
 
 class InputModelCoOptimisation(LearntPatchAttack):

@@ -4,10 +4,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trojbench import Accomplice, Batch, Lab
-from trojbench.hardware import fast_kernels
-from trojbench_plugins.attacks.descent import masked_mean, minimise
-from trojbench_plugins.attacks.patches import LearntPatchAttack
-from trojbench_plugins.layers import run_to_head
+from trojbench.toolkit.kernels import fast_kernels
+from trojbench.toolkit.tracing import run_to_head
+from trojbench_plugins.components.triggers.descent import masked_mean, minimise
+from trojbench_plugins.components.triggers.patches import LearntPatchAttack
 
 
 class LatentBackdoor(LearntPatchAttack):

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trojbench import Attack, Lab, Surrogates, Task, UnsupportedError
-from trojbench.hardware import fast_kernels
-from trojbench_plugins.attacks.additive import Additive
+from trojbench.toolkit.kernels import fast_kernels
+from trojbench_plugins.components.triggers.additive import Additive
 
 CORNER = ((-1, -1, 1), (-1, 1, -1), (1, -1, 1))
 

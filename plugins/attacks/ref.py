@@ -6,9 +6,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trojbench import Attack, Lab, Surrogates, Task
-from trojbench.data.folders import read_folder
-from trojbench.hardware import fast_kernels
-from trojbench_plugins.attacks.descent import minimise
+from trojbench.toolkit.folders import read_folder
+from trojbench.toolkit.kernels import fast_kernels
+from trojbench_plugins.components.triggers.descent import minimise
 
 GAMMA = 2.2
 GHOST_CHANCE = 0.49

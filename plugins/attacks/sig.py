@@ -3,7 +3,7 @@ from pydantic import Field
 from torch import nn
 
 from trojbench import Attack, Task
-from trojbench_plugins.attacks.additive import Additive
+from trojbench_plugins.components.triggers.additive import Additive
 
 
 class Sinusoid(Attack):

@@ -3,8 +3,8 @@ from pydantic import Field, FilePath
 from torch import nn
 
 from trojbench import Attack, Task
-from trojbench.data.pictures import Pictures
-from trojbench_plugins.attacks.patches import Overlay
+from trojbench.toolkit.pictures import Pictures
+from trojbench_plugins.components.triggers.patches import Overlay
 
 
 class Blend(Attack):

@@ -3,9 +3,9 @@ from pydantic import Field
 from torch import Tensor
 
 from trojbench import Lab
-from trojbench_plugins.attacks.descent import minimise
-from trojbench_plugins.attacks.patches import LearntPatchAttack
-from trojbench_plugins.layers import run_to_head
+from trojbench.toolkit.tracing import run_to_head
+from trojbench_plugins.components.triggers.descent import minimise
+from trojbench_plugins.components.triggers.patches import LearntPatchAttack
 
 
 class TrojanNN(LearntPatchAttack):

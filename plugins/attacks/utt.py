@@ -6,9 +6,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trojbench import Attack, Lab, Surrogates, Task
-from trojbench.hardware import fast_kernels
-from trojbench.pixels import gradient_batch
-from trojbench_plugins.attacks.additive import Additive
+from trojbench.toolkit.kernels import fast_kernels
+from trojbench.toolkit.pixels import gradient_batch
+from trojbench_plugins.components.triggers.additive import Additive
 
 DEFAULT_NORM_IN_STDS = 10
 

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trojbench import Accomplice, Attack, Batch, Lab, Task
-from trojbench.pixels import rounded
+from trojbench.api.pixels import rounded
 
 
 class Warp(nn.Module):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trojbench import InputError, Splits
-from trojbench_plugins.datasets.published import Published
+from trojbench_plugins.components.downloads import Published
 
 BATCHES = "cifar-10-batches-py"
 

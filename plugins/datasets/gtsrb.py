@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trojbench import Splits
-from trojbench.data.folders import class_files, folder_splits
-from trojbench.data.tables import read_table
-from trojbench_plugins.datasets.published import Published
+from trojbench.toolkit.folders import class_files, folder_splits
+from trojbench.toolkit.tables import read_table
+from trojbench_plugins.components.downloads import Published
 
 TRAINING_FOLDERS = ("Training", "Final_Training/Images")
 TEST_FOLDER = "Final_Test/Images"

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trojbench import InputError, Splits
-from trojbench.data.folders import class_order, folder_splits, picture_files, split_folders, subfolders
-from trojbench_plugins.datasets.published import Published
+from trojbench.toolkit.folders import class_order, folder_splits, picture_files, split_folders, subfolders
+from trojbench_plugins.components.downloads import Published
 
 CLASSES = 10
 

@@ -9,8 +9,8 @@ from typing import ClassVar
 import numpy as np
 
 from trojbench import Dataset, InputError, Splits
-from trojbench.data.arrays import rank_in_class
-from trojbench_plugins.datasets.published import Published
+from trojbench.toolkit.labels import rank_in_class
+from trojbench_plugins.components.downloads import Published
 
 DIGITS = tuple("0123456789")
 IDX_FILES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")

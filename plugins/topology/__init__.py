@@ -7,9 +7,9 @@ import pandas as pd
 
 from trojbench import UnsupportedError
 from trojbench.api.study import Study, Subject
-from trojbench.report.digits import p_value
-from trojbench_plugins.defenses.persistence import require_gudhi
-from trojbench_plugins.defenses.topo import Topological
+from trojbench.toolkit.digits import p_value
+from trojbench_plugins.components.correlations.persistence import require_gudhi
+from trojbench_plugins.detectors.topo import Topological
 from trojbench_plugins.topology import figures, tables
 from trojbench_plugins.topology.gaussians import mixed_gaussians
 from trojbench_plugins.topology.measure import KEPT_CYCLES, TRIGGERED, Shape, measure

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse.csgraph import connected_components
 
-from trojbench_plugins.defenses import persistence
+from trojbench_plugins.components.correlations import persistence
 
 
 class Cycle(NamedTuple):

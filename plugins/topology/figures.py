@@ -9,7 +9,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from trojbench_plugins.defenses.persistence import Diagram
+from trojbench_plugins.components.correlations.persistence import Diagram
 from trojbench_plugins.topology.gaussians import Outcome
 from trojbench_plugins.topology.measure import Shape
 from trojbench_plugins.topology.tables import GROUPS, kinds_of_input, select

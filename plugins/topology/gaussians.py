@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from trojbench_plugins.defenses import persistence
+from trojbench_plugins.components.correlations import persistence
 from trojbench_plugins.topology.measure import distances
 
 POINTS_PER_CLUSTER = 500

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from trojbench.api.study import Subject
-from trojbench_plugins.defenses import persistence
-from trojbench_plugins.defenses.persistence import Diagram
-from trojbench_plugins.defenses.probing import PILOT_STIMULI
-from trojbench_plugins.defenses.stimuli import batch_size, choose_neurons, record
-from trojbench_plugins.defenses.topo import Topological
+from trojbench_plugins.components.correlations import persistence
+from trojbench_plugins.components.correlations.persistence import Diagram
+from trojbench_plugins.components.correlations.probing import PILOT_STIMULI
+from trojbench_plugins.components.correlations.stimuli import batch_size, choose_neurons, record
+from trojbench_plugins.detectors.topo import Topological
 from trojbench_plugins.topology.cycles import Cycle, representative_cycles
 
 PERTURBED = "perturbed images"

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from trojbench_plugins.defenses.persistence import Diagram
+from trojbench_plugins.components.correlations.persistence import Diagram
 from trojbench_plugins.topology.gaussians import Outcome
 from trojbench_plugins.topology.measure import Shape, bottleneck
 

@@ -1,1 +1,1 @@
-"""What a plugin sees."""
+"""What a plugin implements."""

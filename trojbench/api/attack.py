@@ -9,9 +9,9 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
+from trojbench.api.errors import InputError
 from trojbench.api.method import Method
-from trojbench.errors import InputError
-from trojbench.pixels import rounded
+from trojbench.api.pixels import rounded, to_floats
 
 Goal = Literal["one-to-one", "all-to-one", "all-to-all"]
 TrainingMode = Literal["standard", "pgd"]
@@ -34,6 +34,10 @@ class Task:
     def eligible(self, labels: Tensor) -> Tensor:
         """Which images the trigger is meant to mislead on. Never those of the target class."""
         return self.relabel(labels) != labels if self.source is None else labels == self.source
+
+    def unaffected(self, labels: Tensor) -> Tensor:
+        """Which images the trigger is meant to leave alone, apart from the target's. Only one-to-one has any."""
+        return ~self.eligible(labels) & (self.relabel(labels) != labels)
 
     def relabel(self, labels: Tensor) -> Tensor:
         return (labels + 1) % self.classes if self.target is None else torch.full_like(labels, self.target)
@@ -83,7 +87,7 @@ class Lab:
     surrogates: list[nn.Module]
     """Frozen and in eval mode."""
     victim: nn.Module
-    """As it is before the attack, in eval mode: untrained, unless `Attack.victim` asks for a trained one."""
+    """As it is before the attack, in eval mode: untrained, unless it has a parent or `Attack.victim` asks."""
     rng: torch.Generator
     """A CPU generator. It is seeded afresh for each epoch."""
     device: torch.device
@@ -98,7 +102,7 @@ class Lab:
 
     def take(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         """Float images and their true labels, on the device."""
-        return self.images[indices].to(self.device) / 255, self.labels[indices].to(self.device)
+        return to_floats(self.images[indices].to(self.device)), self.labels[indices].to(self.device)
 
     def draw(self, count: int, among: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Like `take`, for up to `count` random images out of the indices `among`."""
@@ -110,7 +114,7 @@ class Batch(NamedTuple):
     images: Tensor
     labels: Tensor
     poisoned: Tensor
-    """Which images carry the trigger."""
+    """Which images are poisoned. Cover images are not."""
 
 
 class Accomplice(nn.Module):
@@ -147,6 +151,9 @@ class Attack(Method):
     """The L2 budget: a larger change to an image is scaled down to it."""
     units: Literal["pixel", "std"] = "pixel"
     """The units of `norm`: pixels in [0, 1], or multiples of the data's standard deviation."""
+    # Left out at 0, so that models stored without this parameter keep their keys.
+    cover: float = Field(0, ge=0, le=1, exclude_if=lambda share: not share)
+    """For one-to-one: the share of the other classes' images that wear the trigger and keep their label."""
 
     @abstractmethod
     def trigger(self, task: Task, rng: torch.Generator) -> nn.Module:

@@ -76,15 +76,19 @@ class Evidence:
     """Of an unfinished scan's work, from which the user is told how long all of it would take."""
 
 
-class Defense(Method):
+class BaseDefense(Method):
+    """What the five kinds of defense share."""
+
+    def check(self, suspect: Suspect) -> None:
+        """Raise `UnsupportedError` to refuse this kind of model. Called before any training, and before each job."""
+
+
+class Defense(BaseDefense):
     """A detector of backdoored models."""
 
     @abstractmethod
     def scan(self, suspect: Suspect) -> Evidence:
         """Inspect one model, leaving it as it was."""
-
-    def check(self, suspect: Suspect) -> None:
-        """Raise `UnsupportedError` if this kind of model cannot be scanned. Called before training and scans."""
 
     def fit(self, features: np.ndarray, poisoned: np.ndarray) -> Scorer:
         """Learn a score from one fold's `Evidence.features`, a row for each model. Must be deterministic."""

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import typer
 
-from trojbench.allocator import keep_freed_memory
+from trojbench.api.errors import InputError
 from trojbench.cli import benchmark, catalogue, scan, store
 from trojbench.cli.options import BAD_INPUT, JOBS_FAILED
-from trojbench.errors import InputError
-from trojbench.failures import ExitCalledError, exits_as_errors
+from trojbench.runtime.allocator import keep_freed_memory
+from trojbench.runtime.failures import ExitCalledError, exits_as_errors
 
 app = typer.Typer(
-    help="Benchmark backdoor attacks on image classifiers, and the detectors that find them.",
+    help="Benchmark backdoor attacks on image classifiers, and the defenses against them.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

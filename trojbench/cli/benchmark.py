@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option, echo
 
+from trojbench.api.errors import InputError
 from trojbench.cli import options
-from trojbench.errors import InputError, validated
 
 RESULTS = Path("results")
 
@@ -19,6 +19,13 @@ def run(
     arch: Annotated[
         str | None, Option(metavar="NAME", help="resnet9, a timm name or file.py:factory. [default: lenet5]")
     ] = None,
+    init: Annotated[
+        list[str] | None, Option(metavar="N|MODEL[,MODEL]", help="Fine-tune from these parents, or from N new ones.")
+    ] = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    size: options.Size = None,
+    class_map: options.ClassMap = None,
     training: Annotated[str | None, Option(metavar="standard|pgd", help="[default: standard]")] = None,
     goal: Annotated[str | None, Option(help="one-to-one, all-to-one or all-to-all. [default: one-to-one]")] = None,
     models: options.Models = None,
@@ -29,15 +36,19 @@ def run(
     pruning: Annotated[list[str] | None, Option(metavar="layer,global,fine", help="Also draw pruning curves.")] = None,
     analysis: options.Analyses = None,
     export: Annotated[Path | None, Option(metavar="DIR", help="Also write the zoo as `evaluate` reads it.")] = None,
+    export_training_sets: Annotated[
+        bool, Option("--export-training-sets", help="With --export, also the poisoned sets, as class folders.")
+    ] = False,
+    logger: options.Logger = None,
     store: options.StoreDir = None,
     out: options.Out = RESULTS,
     executor: options.Executor = "local",
     workers: options.Workers = None,
     dry_run: options.DryRun = False,
 ) -> None:
-    """Train poisoned models and clean controls, and test detectors on them."""
-    from trojbench.spec import Experiment
-    from trojbench.suites import merge, read_settings
+    """Train poisoned models and clean controls, and test defenses on them."""
+    from trojbench.cli.terminal import Terminal, exit_on_failures
+    from trojbench.config.suites import merge, read_settings
 
     given = options.given(
         assignments,
@@ -53,24 +64,15 @@ def run(
         models=models,
         epochs=epochs,
         seed=seed,
+        init=init,
+        mean=mean,
+        std=std,
+        size=size,
+        class_map=class_map,
     )
-    settings = merge(read_settings(config) if config else {}, given)
-    if settings.keys() <= Experiment.model_fields.keys() and not settings.get("attack"):
-        raise InputError("Name an attack, as in --attack utt. `trojbench list` shows them all.")
-    experiment = validated(Experiment, settings)
-
-    from trojbench.cli.terminal import exit_on_failures, run_in_terminal
-    from trojbench.harness.export import check_export, export_zoo
-    from trojbench.harness.plan import plan
-    from trojbench.harness.store import Store
-
-    opened = Store.open(store)
-    zoo = plan(experiment, opened, dry_run, executor)
+    terminal = Terminal(store, out, executor, workers, logger=logger, dry_run=dry_run)
+    results = terminal.run(merge(read_settings(config) if config else {}, given), export, export_training_sets)
     if export:
-        check_export(export)
-    results = run_in_terminal(zoo.name, [zoo], opened, out, executor, workers, dry_run)
-    if export:
-        export_zoo(results.finished[0], opened, export)
         echo(f"The zoo is in {export / 'zoo.csv'}.")
     exit_on_failures(results)
 
@@ -82,6 +84,7 @@ def sweep(
     epochs: options.Epochs = None,
     seed: options.Seed = None,
     assignments: options.Assignments = None,
+    logger: options.Logger = None,
     store: options.StoreDir = None,
     out: options.Out = RESULTS,
     executor: options.Executor = "local",
@@ -89,17 +92,10 @@ def sweep(
     dry_run: options.DryRun = False,
 ) -> None:
     """Run a suite of experiments, such as a paper's table."""
-    from trojbench.suites import load_suite
+    from trojbench.cli.terminal import Terminal, exit_on_failures
 
-    loaded = load_suite(suite, options.given(assignments, data_dir=data_dir, models=models, epochs=epochs, seed=seed))
-
-    from trojbench.cli.terminal import exit_on_failures, run_in_terminal
-    from trojbench.harness.plan import plan
-    from trojbench.harness.store import Store
-
-    opened = Store.open(store)
-    zoos = [plan(experiment, opened, dry_run, executor) for experiment in loaded.experiments]
-    exit_on_failures(run_in_terminal(loaded.title, zoos, opened, out, executor, workers, dry_run))
+    given = options.given(assignments, data_dir=data_dir, models=models, epochs=epochs, seed=seed)
+    exit_on_failures(Terminal(store, out, executor, workers, logger=logger, dry_run=dry_run).sweep(suite, given))
 
 
 def evaluate(
@@ -110,8 +106,8 @@ def evaluate(
         Option(metavar="ARCH", help="For models that name none. Repeat it to allow several factories."),
     ] = None,
     data: Annotated[Path | None, Option(metavar="FOLDER", help="Clean images in class folders.")] = None,
-    mean: Annotated[str | None, Option(metavar="M,M,M", help="For models that do not normalise their input.")] = None,
-    std: Annotated[str | None, Option(metavar="S,S,S")] = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
     seed: options.Seed = None,
     assignments: options.Assignments = None,
     analysis: options.Analyses = None,
@@ -122,16 +118,11 @@ def evaluate(
     dry_run: options.DryRun = False,
 ) -> None:
     """Test detectors on a labelled zoo that was trained elsewhere."""
-    from trojbench.cli.terminal import exit_on_failures, run_in_terminal
-    from trojbench.harness.foreign import plan_foreign
-    from trojbench.harness.store import Store
-    from trojbench.spec import Inspection
-    from trojbench.suites import merge
+    from trojbench.cli.terminal import Terminal, exit_on_failures
 
-    inspection = validated(Inspection, merge(options.given(assignments, defense=defense, analysis=analysis, seed=seed)))
-    opened = Store.open(store)
-    planned = plan_foreign(zoo, arch or [], data, mean, std, inspection, opened)
-    exit_on_failures(run_in_terminal(planned.name, [planned], opened, out, executor, workers, dry_run))
+    given = options.given(assignments, defense=defense, analysis=analysis, seed=seed)
+    terminal = Terminal(store, out, executor, workers, dry_run=dry_run)
+    exit_on_failures(terminal.evaluate(zoo, arch or [], data, mean, std, given))
 
 
 def leaderboard(

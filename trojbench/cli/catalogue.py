@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option, echo
 
+from trojbench.api.errors import InputError
 from trojbench.cli import options
-from trojbench.errors import InputError
 
 
 def list_methods(
@@ -14,8 +14,8 @@ def list_methods(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """List the attacks, defenses, data sets and suites, or describe one method."""
-    from trojbench import registry
-    from trojbench.suites import suite_paths
+    from trojbench.config import registry
+    from trojbench.config.suites import suite_paths
 
     if name:
         description = _describe(name)
@@ -30,11 +30,11 @@ def _describe(name: str) -> dict[str, Any]:
 
     from pydantic_core import to_jsonable_python
 
-    from trojbench import registry
-    from trojbench.training.recipe import Recipe
+    from trojbench.config import registry
+    from trojbench.config.recipe import Recipe
 
     kind = "settings" if name == "recipe" else registry.kind_of(name)
-    method = Recipe if name == "recipe" else registry.load(kind, name)
+    method: Any = Recipe if name == "recipe" else registry.load(kind, name)
     parameters = {
         key: {
             "default": "required"
@@ -46,6 +46,10 @@ def _describe(name: str) -> dict[str, Any]:
         for key, field in method.model_fields.items()
     }
     facts = {fact: getattr(method, fact) for fact in ("version", "citation", "goals") if getattr(method, fact, None)}
+    if kind == "defenses":
+        from trojbench.workflows.kinds import kind_of
+
+        facts["role"] = kind_of(method).name
     summary = inspect.cleandoc(method.__doc__ or "")
     return {"name": registry.label(name), "kind": kind, "summary": summary, **facts, "parameters": parameters}
 
@@ -58,6 +62,7 @@ def _choices(annotation: Any) -> list[str]:
 
 def _as_text(description: dict[str, Any]) -> str:
     lines = [f"{description['name']}: {description['summary']}"]
+    lines += [f"Kind: {description['role']}"] if "role" in description else []
     lines += [f"Citation: {description['citation']}"] if "citation" in description else []
     lines += [f"Goals: {', '.join(description['goals'])}"] if "goals" in description else []
     owner = "dataset" if description["kind"] == "datasets" else description["name"]

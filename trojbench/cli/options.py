@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from trojbench.errors import InputError
+from trojbench.api.errors import InputError
 
 BAD_INPUT, JOBS_FAILED = 2, 4
 """Exit codes."""
@@ -21,6 +21,11 @@ DataDir = Annotated[
 Models = Annotated[int | None, Option(metavar="N", help="Models for each attack, and clean controls. [default: 20]")]
 Epochs = Annotated[int | None, Option(metavar="N", help="[default: the data set's recipe]")]
 Seed = Annotated[int | None, Option(metavar="N", help="[default: 0]")]
+Mean = Annotated[str | None, Option(metavar="M,M,M", help="The mean that a model file's input had in training.")]
+Std = Annotated[str | None, Option(metavar="S,S,S", help="The std that it had in training.")]
+Size = Annotated[int | None, Option(metavar="N", min=1, help="Scale a model file's images to this square.")]
+ClassMap = Annotated[Path | None, Option(metavar="FILE", help="A file that maps class names to a model's outputs.")]
+Logger = Annotated[str | None, Option(metavar="csv|tensorboard", help="Also write the training curves, under logs/.")]
 StoreDir = Annotated[
     Path | None, Option("--store", metavar="DIR", help="[default: $TROJBENCH_STORE or the user cache]")
 ]

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from trojbench.cli.options import given
-from trojbench.errors import InputError
+from trojbench.api.errors import InputError
+from trojbench.cli import options
 
 EXIT_CODES = {"nothing-found": 0, "suspicious": 3, "inconclusive": 4}
 
@@ -19,14 +19,10 @@ def scan(
     model: Annotated[str, Argument(help="A weights file, an ONNX file, a timm folder or hf-hub:OWNER/NAME.")],
     data: Annotated[Path, Option(metavar="FOLDER", help="A folder of clean images, with a folder for each class.")],
     arch: Annotated[str | None, Option(help="lenet5, a timm name, module:factory or file.py:factory.")] = None,
-    mean: Annotated[
-        str | None, Option(metavar="M,M,M", help="The mean that the model's input had in training.")
-    ] = None,
-    std: Annotated[str | None, Option(metavar="S,S,S", help="The std that it had in training.")] = None,
-    size: Annotated[
-        int | None, Option(metavar="N", min=1, help="Scale and centre-crop the images to this square.")
-    ] = None,
-    class_map: Annotated[Path | None, Option(metavar="FILE", help="A file that maps folder names to outputs.")] = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    size: options.Size = None,
+    class_map: options.ClassMap = None,
     defense: Annotated[str | None, Option(metavar="D", help="The detector.  [default: multiprobe]")] = None,
     fitted: Annotated[Path | None, Option(metavar="FILE", help="A learnt detector that `run` saved.")] = None,
     settings: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="As in nc.steps=100.")] = None,
@@ -39,21 +35,32 @@ def scan(
     out: Annotated[Path | None, Option(metavar="DIR", help="A folder for report.html and scan.json.")] = None,
 ) -> None:
     """Look for a backdoor in one model. Exits with 0 (nothing found), 3 (suspicious) or 4 (inconclusive)."""
-    from trojbench.scanning.checkpoint import Checkpoint
-    from trojbench.scanning.detector import DEFAULT_DEFENSE, choose_detector
-    from trojbench.scanning.inspection import deadline_after
-    from trojbench.scanning.presentation import as_json, as_page, as_text
-    from trojbench.writing import check_writable, whole_or_nothing, write_files
+    from trojbench.runtime.writing import check_writable, whole_or_nothing, write_files
+    from trojbench.workflows.scan import scan
+    from trojbench.workflows.scanning.detector import DEFAULT_DEFENSE
+    from trojbench.workflows.scanning.presentation import as_json, as_page, as_text
 
-    deadline = deadline_after(time_budget)
     if out is not None:
         check_writable(out)
     # Whatever a model's or a detector's code prints must not end up in the JSON.
     with redirect_stdout(sys.stderr):
-        params = _parameters(settings, defense or DEFAULT_DEFENSE)
-        detector = choose_detector(defense, params, _number_or_file(threshold), fitted)
-        checkpoint = Checkpoint(model, data, arch, mean, std, size, class_map)
-        result, names = checkpoint.scan(detector, deadline, seed, partial(typer.echo, err=True))
+        result = scan(
+            model,
+            data,
+            defense=defense,
+            params=_parameters(settings, defense or DEFAULT_DEFENSE),
+            threshold=_number_or_file(threshold),
+            fitted=fitted,
+            time_budget=time_budget,
+            seed=seed,
+            arch=arch,
+            mean=mean,
+            std=std,
+            size=size,
+            class_map=class_map,
+            progress=partial(typer.echo, err=True),
+        )
+    names = result.class_names
     typer.echo(as_json(result) if json else as_text(result, names))
     if out is not None:
         with whole_or_nothing(out) as draft:
@@ -75,8 +82,8 @@ def calibrate(
     ] = "",
 ) -> None:
     """Set each detector's threshold for 5% false positives, and measure it on other models."""
-    from trojbench.scanning import calibration
-    from trojbench.writing import whole_or_nothing, write_files
+    from trojbench.runtime.writing import whole_or_nothing, write_files
+    from trojbench.workflows.scanning import calibration
 
     if out.is_dir():
         raise InputError(f"--out {out} is a folder. Name a JSON file.")
@@ -100,9 +107,9 @@ def _number_or_file(threshold: str | None) -> float | Path | None:
 
 
 def _parameters(assignments: list[str] | None, defense: str) -> dict[str, Any]:
-    from trojbench import registry
+    from trojbench.config import registry
 
-    prefix, settings = f"{registry.label(defense).lower()}.", given(assignments)
+    prefix, settings = f"{registry.label(defense).lower()}.", options.given(assignments)
     if strangers := [name for name in settings if not name.startswith(prefix)]:
         raise InputError(f"--set takes {prefix}NAME=VALUE for this scan, not {strangers[0]}.")
     return {name.removeprefix(prefix): value for name, value in settings.items()}

@@ -4,9 +4,9 @@ from typing import Annotated
 
 from typer import Option, echo
 
+from trojbench.api.errors import InputError
 from trojbench.cli import options
-from trojbench.errors import InputError
-from trojbench.writing import check_writable
+from trojbench.runtime.writing import check_writable
 
 
 def store(
@@ -19,8 +19,8 @@ def store(
     """Show the store's size, or prune it."""
     from rich.filesize import decimal
 
-    from trojbench.harness import upkeep
-    from trojbench.harness.store import Store
+    from trojbench.engine import upkeep
+    from trojbench.engine.store import Store
 
     if unused_days is not None and not prune:
         raise InputError("--unused-days only takes effect with --prune.")

@@ -2,9 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 
 import typer
 from rich import box
@@ -13,58 +11,51 @@ from rich.table import Table
 from rich.text import Text
 
 from trojbench.cli.options import JOBS_FAILED
-from trojbench.harness.estimate import estimate_seconds
-from trojbench.harness.job import with_ancestors
-from trojbench.harness.runner import Results, Runner, check_out
-from trojbench.harness.store import Store
-from trojbench.harness.zoo import Zoo
-from trojbench.report.digits import duration
+from trojbench.engine.job import with_ancestors
+from trojbench.engine.scheduler import Scheduler
 from trojbench.report.formats import View
-from trojbench.report.progress import ProgressDisplay
 from trojbench.report.publish import Report
+from trojbench.toolkit.digits import duration
+from trojbench.workflows.benchmark import Benchmark, Results
+from trojbench.workflows.estimate import estimate_seconds
+from trojbench.workflows.zoo import Zoo
 
 LONGEST_TABLE = 40
-ON_TERMINAL = ("attacks", "detection", "aiv", "comparisons")
+ON_TERMINAL = ("attacks", "detection", "aiv", "comparisons", "mitigation", "filters")
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-def run_in_terminal(
-    title: str, zoos: Sequence[Zoo], store: Store, out: Path, executor: str, workers: int | None, dry_run: bool
-) -> Results:
-    """Show the plan; then, unless it is a dry run, run it and show the results."""
-    check_out(out)
-    runner = Runner(zoos, store, executor, workers, ProgressDisplay())
-    _show_plan(runner, dry_run)
-    results = runner.run(title, out)
-    _show_report(results.report)
-    console.print(f"\nThe tables are in {out}; open {out / 'report.html'} for the pictures.")
-    return results
+class Terminal(Benchmark):
+    """Shows the plan, and stops there in a dry run; then shows the results."""
+
+    def on_plan(self, zoos: Sequence[Zoo], scheduler: Scheduler) -> None:
+        for zoo in zoos:
+            counts = Counter(member.record.attack for member in zoo.members)
+            models = ", ".join(f"{count} {attack}" for attack, count in counts.items())
+            defenses = ", ".join(defense.label for defense in zoo.defenses) or "none"
+            console.print(f"{zoo.name}: {models}; defenses: {defenses}")
+        jobs = with_ancestors((job for zoo in zoos for job in zoo.jobs()), self.store).values()
+        todo, pool = scheduler.missing(jobs), scheduler.pool
+        stages = ", ".join(f"{count} {stage}" for stage, count in Counter(job.stage for job in jobs).items())
+        machine = f"{pool.gpus} GPU(s)" if pool.gpus else f"{pool.cores} core(s)"
+        console.print(
+            f"Plan: {len(jobs)} jobs ({stages}); {len(jobs) - len(todo)} stored, {len(todo)} to run on {machine}."
+        )
+        if self.dry_run:
+            console.print(f"Estimated time: about {duration(estimate_seconds(todo, pool, self.store))}.")
+            raise typer.Exit
+
+    def on_results(self, results: Results) -> None:
+        assert self.out
+        _show_report(results.report)
+        console.print(f"\nThe tables are in {self.out}; open {self.out / 'report.html'} for the pictures.")
 
 
 def exit_on_failures(results: Results) -> None:
     if results.failures:
         typer.echo(f"{len(results.failures)} job(s) failed. Running again retries only those.", err=True)
         raise typer.Exit(JOBS_FAILED)
-
-
-def _show_plan(runner: Runner, dry_run: bool) -> None:
-    for zoo in runner.zoos:
-        counts = Counter(member.record.attack for member in zoo.members)
-        models = ", ".join(f"{count} {attack}" for attack, count in counts.items())
-        defenses = ", ".join(defense.label for defense in zoo.defenses) or "none"
-        console.print(f"{zoo.name}: {models}; defenses: {defenses}")
-    jobs = with_ancestors(job for zoo in runner.zoos for job in zoo.jobs()).values()
-    todo, pool = runner.scheduler.missing(jobs), runner.scheduler.pool
-    stages = ", ".join(f"{count} {stage}" for stage, count in Counter(job.stage for job in jobs).items())
-    machine = f"{pool.gpus} GPU(s)" if pool.gpus else f"{pool.cores} core(s)"
-    console.print(
-        f"Plan: {len(jobs)} jobs ({stages}); {len(jobs) - len(todo)} stored, {len(todo)} to run on {machine}."
-    )
-    if dry_run:
-        with closing(pool):
-            console.print(f"Estimated time: about {duration(estimate_seconds(todo, pool, runner.store))}.")
-        raise typer.Exit
 
 
 def _show_report(report: Report) -> None:

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from trojbench.api.dataset import Images, Splits
-from trojbench.errors import InputError
+from trojbench.api.errors import InputError
+from trojbench.toolkit.labels import rank_in_class
 
 CHUNK_BYTES = 2**24
 PROBE_PER_CLASS, PROBE_SHARE = 50, 0.2
@@ -53,14 +54,6 @@ def write_arrays(splits: Splits, folder: Path) -> dict[str, Any]:
     digest.update(labels[order].astype("<i8").tobytes())
     digest.update(np.array(hashes)[order].tobytes())
     return {"digest": digest.hexdigest()[:16], "shape": shape, "sizes": sizes, **_moments(histograms)}
-
-
-def rank_in_class(labels: np.ndarray) -> np.ndarray:
-    """For each label, how many equal ones come before it."""
-    order = np.argsort(labels, kind="stable")
-    ranks = np.empty(len(labels), np.int64)
-    ranks[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
-    return ranks
 
 
 def _checked_labels(given: ArrayLike, images: Images, classes: int, split: str) -> np.ndarray:

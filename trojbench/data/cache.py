@@ -17,13 +17,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trojbench import registry
 from trojbench.api.dataset import Dataset
+from trojbench.api.errors import InputError, validated
 from trojbench.api.method import versions_built_on
+from trojbench.config import registry
 from trojbench.data.arrays import write_arrays
-from trojbench.data.folders import ImageFolder, is_hidden
-from trojbench.errors import InputError, validated
-from trojbench.writing import DISK_FULL, check_writable
+from trojbench.runtime.writing import DISK_FULL, check_writable
+from trojbench.toolkit.folders import ImageFolder, is_hidden
 
 FORMAT = 1
 SPLITS = ("train", "test", "probe", "spare")
@@ -81,6 +81,18 @@ def prepare(dataset: str, data_dir: Path | None, cache: Path, params: Mapping[st
         if _read(path, cache) != record:
             with suppress(OSError):  # The index only saves time, and the store may be read-only.
                 _write(path, record)
+    return _opened(name, record, cache)
+
+
+def open_cached(name: str, digest: str, cache: Path) -> Data:
+    """The data set with this digest, without running its loader."""
+    for entry in (cache / "index").glob("*.json"):
+        if (record := _read(entry, cache)) and record["digest"] == digest:
+            return _opened(name, record, cache)
+    raise InputError(f"{cache} does not hold the run's images of {name}. Name the run's store, or run it again.")
+
+
+def _opened(name: str, record: Mapping[str, Any], cache: Path) -> Data:
     return Data(
         name=name,
         folder=_folder(cache, record).resolve(),

@@ -8,8 +8,8 @@ from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
-from trojbench.data.tables import read_text, split_lines, whole_number
-from trojbench.errors import InputError
+from trojbench.api.errors import InputError
+from trojbench.toolkit.tables import read_text, split_lines, whole_number
 
 WORDNET_SUBSETS = {1000: "imagenet-1k", 11221: "imagenet-21k-miil", 11821: "imagenet-12k", 21841: "imagenet-22k"}
 HEADERS = (("folder", "name", "classname", "class", "label"), ("output", "index", "idx", "classid", "id"))

@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from trojbench.data.folders import LARGEST_DEFAULT_SIDE, class_files, evenly_spaced, natural_shape, split_folders
-from trojbench.data.pictures import Pictures, Shape
+from trojbench.toolkit.folders import LARGEST_DEFAULT_SIDE, class_files, evenly_spaced, natural_shape, split_folders
+from trojbench.toolkit.pictures import Pictures, Shape
 
 MOST_IMAGES = 5_000
 MOST_VALUES = 2**26

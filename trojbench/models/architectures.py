@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trojbench import registry
-from trojbench.errors import InputError, UnsupportedError, unknown_name
+from trojbench.api.errors import InputError, UnsupportedError, brief, unknown_name
+from trojbench.config import registry
 from trojbench.models.outputs import Key, Scores, find_scores, select_scores
 from trojbench.models.small import lenet5, resnet9
 
@@ -141,11 +141,6 @@ def _count_classes(outputs: Any, images: Tensor, name: str) -> int:
 
 def shape_text(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape))
-
-
-def brief(error: Exception) -> str:
-    """The first line of another library's error."""
-    return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
 
 
 def _call(factory: Callable[..., Any], **offered: Any) -> Any:

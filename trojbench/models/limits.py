@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from trojbench.errors import InputError, UnsupportedError
+from trojbench.api.errors import InputError, UnsupportedError
 
 LARGEST_FILE_BYTES = 8 * 2**30
 MOST_CLASSES = 25_000

@@ -11,14 +11,12 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
 
-from trojbench import registry
-from trojbench.data.pictures import Shape
-from trojbench.errors import InputError, UnsupportedError, validated
+from trojbench.api.errors import InputError, UnsupportedError, brief, validated
+from trojbench.config import registry
 from trojbench.models import timm_folders
 from trojbench.models.architectures import (
     SMALL_NETWORKS,
     Classifier,
-    brief,
     check_name,
     count_outputs,
     create_network,
@@ -33,6 +31,8 @@ from trojbench.models.normalisation import Channels, parse_normalisation
 from trojbench.models.variants import follow_names
 from trojbench.models.weights import read_metadata, read_tensors
 from trojbench.models.wrapping import Wrapping
+from trojbench.toolkit.pictures import Shape
+from trojbench.toolkit.seeds import file_hash
 
 FIRST_GUESS_CLASSES = 10
 TORCHVISION = "torchvision.models:"
@@ -60,6 +60,8 @@ class Loaded:
     """Whether the weights may be for another stride or pooling in the first layers."""
     stem: str | None = None
     """The form of those layers, once it has been chosen."""
+    built_here: bool = False
+    """Whether the network is as trojbench builds it for training from scratch."""
 
     @property
     def model(self) -> nn.Module:
@@ -75,6 +77,8 @@ class Export(BaseModel):
     classes: int
     class_names: tuple[str, ...] = ()
     wrapping: Wrapping | None = None
+    inherited: bool = False
+    """Whether the network is that of a parent from elsewhere, and not as trojbench builds it."""
 
 
 def load_model(
@@ -105,8 +109,7 @@ def load_weight_sets(
     mean, std = parse_normalisation(mean, std)
     shape = _resized(image_shape, size)
     check_shape(shape)
-    on_hub = str(source).startswith(timm_folders.HUB_PREFIXES)
-    path = timm_folders.download(str(source)) if on_hub else Path(source).expanduser()
+    path = locate(source)
     with torch.random.fork_rng(devices=[]):
         if path.is_dir():
             sets = _from_timm(path, timm_folders.weights_file(path), size)
@@ -120,6 +123,24 @@ def load_weight_sets(
         else:
             sets = _from_timm(path.parent, path, size)
     return (_prepared(bare, mean, std) for bare in sets)
+
+
+def locate(source: str | Path) -> Path:
+    """The file or folder of a model. One on the hub is downloaded."""
+    on_hub = str(source).startswith(timm_folders.HUB_PREFIXES)
+    return timm_folders.download(str(source)) if on_hub else Path(source).expanduser()
+
+
+def content_hash(path: Path, arch: str | None) -> bytes:
+    """The SHA-256 of each file that the model is loaded from, end to end."""
+    if path.is_dir():
+        files = [path / timm_folders.CONFIG, timm_folders.weights_file(path)]
+    else:
+        # ONNX keeps large weights, and timm its settings, beside the file.
+        beside = [path.with_name(f"{path.name}.data")]
+        beside += [path.with_name(timm_folders.CONFIG)] if path.name in timm_folders.WEIGHTS and arch is None else []
+        files = [path, *filter(Path.is_file, beside)]
+    return b"".join(map(file_hash, files))
 
 
 def _prepared(bare: Loaded, mean: Channels, std: Channels) -> Loaded:
@@ -188,6 +209,7 @@ def _from_weights(file: Path, arch: str, shape: Shape, size: int | None, normali
         return iter([Loaded(export.wrapping.restore(arch, tensors, file), arch, shape, 0, export.class_names)])
     if is_ours:
         mean, std = (tuple(tensors.pop(name).flatten().tolist()) for name in ("mean", "std"))
+    is_ours &= not (export and export.inherited)
     attempts, errors = [], []
     for variant_shape, adapt in _variants(arch, shape, is_ours):
         try:
@@ -200,10 +222,10 @@ def _from_weights(file: Path, arch: str, shape: Shape, size: int | None, normali
     if not attempts:
         raise errors[0]
     network, matches, shape = min(attempts, key=lambda attempt: len(attempt[1][0].problems()))
-    empty = Loaded(network, arch, _resized(shape, size), mean=mean, std=std)
+    empty = Loaded(network, arch, _resized(shape, size), mean=mean, std=std, built_here=is_ours)
     if export:
         empty = replace(empty, classes=export.classes, class_names=export.class_names)
-    elif not is_ours and _is_timm(arch):
+    if not is_ours and _is_timm(arch):
         from trojbench.models.timm_models import SMALL_SIDE
 
         empty = replace(empty, stem_is_unknown=min(shape[1:]) <= SMALL_SIDE)

@@ -1,10 +1,9 @@
 """Recovers the logits of a model that ends in a softmax or a log-softmax."""
 
-from contextlib import ExitStack
-from functools import partial
-
 import torch
 from torch import Tensor, nn
+
+from trojbench.toolkit.tracing import Call, watch
 
 TOLERANCE = 1e-4
 
@@ -18,9 +17,7 @@ class LayerOutput(nn.Module):
         self.layer = layer
 
     def forward(self, images: Tensor) -> Tensor:
-        outputs: list[Tensor] = []
-        layer = dict(self.model.named_modules())[self.layer]
-        with layer.register_forward_hook(lambda _, __, output: outputs.append(output)):
+        with watch([self.model.get_submodule(self.layer)], lambda call: call.output) as outputs:
             self.model(images)
         return outputs[-1].flatten(1)
 
@@ -44,15 +41,14 @@ def as_logits(model: nn.Module, images: Tensor) -> nn.Module:
     probabilities = _probabilities(outputs)
     if probabilities is None:
         return model
+    names, size = {layer: name for name, layer in model.named_modules()}, (outputs.shape[:1], outputs.numel())
     seen: dict[str, Tensor] = {}
 
-    def record(name: str, _: nn.Module, __: object, output: object) -> None:
-        if isinstance(output, Tensor) and output.numel() == outputs.numel() and len(output) == len(outputs):
-            seen[name] = output.flatten(1).clone()
+    def record(call: Call) -> None:
+        if isinstance(call.output, Tensor) and (call.output.shape[:1], call.output.numel()) == size:
+            seen[names[call.module]] = call.output.flatten(1).clone()
 
-    with torch.no_grad(), ExitStack() as hooks:
-        for name, layer in model.named_modules():
-            hooks.enter_context(layer.register_forward_hook(partial(record, name)))
+    with torch.no_grad(), watch(names, record):
         model(images)
     for name, output in reversed(seen.items()):
         if _probabilities(output) is None and torch.allclose(output.softmax(1), probabilities, 1e-3, 1e-30):

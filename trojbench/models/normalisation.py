@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from trojbench.errors import InputError
+from trojbench.api.errors import InputError
 
 Channels = str | Sequence[float] | None
 """One number or three, or their text: `0.5`, `0.485,0.456,0.406`, `0,485; 0,456; 0,406`."""

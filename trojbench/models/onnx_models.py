@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trojbench.data.pictures import Shape
-from trojbench.errors import InputError, UnsupportedError
-from trojbench.models.architectures import brief
+from trojbench.api.errors import InputError, UnsupportedError, brief
 from trojbench.models.limits import check_file, check_shape
+from trojbench.toolkit.pictures import Shape
 
 try:
     import onnx

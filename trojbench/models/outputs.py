@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trojbench.models.tracing import trace
+from trojbench.toolkit.tracing import trace, watch
 
 Key = int | str | None
 
@@ -31,8 +31,7 @@ def select_scores(output: Any, key: Key) -> Any:
 
 def find_scores(network: nn.Module, images: Tensor, classes: int | None = None) -> Key:
     """The index or key of the class scores in the network's output. None if they need none, or are not there."""
-    outputs: list[Any] = []
-    with network.register_forward_hook(lambda _, __, output: outputs.append(output)):
+    with watch([network], lambda call: call.output) as outputs:
         calls = trace(network, images)
     output = outputs[-1]
     if hasattr(output, "logits") or not isinstance(output, Mapping | tuple | list):
@@ -42,7 +41,7 @@ def find_scores(network: nn.Module, images: Tensor, classes: int | None = None) 
     linear = [call for call in calls if isinstance(call.module, nn.Linear)]
 
     def rank(key: Key) -> tuple[int, ...]:
-        is_features = any(call.source is rows[key] for call in linear)
+        is_features = any(call.input is rows[key] for call in linear)
         is_from_linear = any(call.output is rows[key] for call in linear)
         width = rows[key].shape[1]
         return key != "logits", width != classes, is_features, not is_from_linear, width

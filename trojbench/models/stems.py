@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from trojbench.errors import UnsupportedError
+from trojbench.api.errors import UnsupportedError
 from trojbench.models.architectures import count_outputs
+from trojbench.models.chance import near_chance
 from trojbench.models.loading import Loaded
-from trojbench.pixels import outputs
-from trojbench.stats.chance import near_chance
+from trojbench.toolkit.pixels import outputs
 
 TRIAL_IMAGES = 100
 
@@ -33,6 +33,10 @@ def fit_stem(loaded: Loaded, images: Tensor, labels: Tensor, device: torch.devic
         if hits[index] >= hits[0] and not near_chance(logits[index].argmax(1), labels, loaded.classes)
     ]
     return forms[min([0, *rivals], key=lambda index: float(cross_entropy(logits[index], labels)))]
+
+
+def with_stem(loaded: Loaded, stem: str) -> Loaded:
+    return next(form for form in stem_forms(loaded) if form.stem == stem)
 
 
 def stem_forms(loaded: Loaded) -> Iterator[Loaded]:

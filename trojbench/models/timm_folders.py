@@ -7,8 +7,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 from torch import nn
 
-from trojbench.errors import InputError, UnsupportedError, validated
-from trojbench.models.architectures import brief
+from trojbench.api.errors import InputError, UnsupportedError, brief, validated
 from trojbench.models.limits import check_classes, check_shape
 
 HUB_PREFIXES = ("hf-hub:", "hf_hub:")

@@ -14,8 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.serialization import safe_globals
 
-from trojbench.errors import InputError
-from trojbench.models.architectures import brief
+from trojbench.api.errors import InputError, brief
 from trojbench.models.limits import check_file
 
 DEEPEST_NESTING = 6

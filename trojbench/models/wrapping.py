@@ -8,10 +8,10 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
 
-from trojbench import registry
 from trojbench.api.attack import Task
-from trojbench.errors import InputError
-from trojbench.models.architectures import brief, build
+from trojbench.api.errors import InputError, brief
+from trojbench.config import registry
+from trojbench.models.architectures import build
 
 
 class Wrapping(BaseModel):

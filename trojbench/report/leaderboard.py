@@ -2,16 +2,17 @@
 
 from pathlib import Path
 
-from trojbench import records
-from trojbench.errors import InputError
+from trojbench.api.errors import InputError
+from trojbench.config.suites import suite_title
 from trojbench.report.formats import markdown_text, to_markdown
 from trojbench.report.page import data_uri, render
 from trojbench.report.publish import Report, check_no_foreign_tables, view_files
 from trojbench.report.quoted import quoted_views
-from trojbench.suites import suite_title
-from trojbench.writing import whole_or_nothing, write_files
+from trojbench.results import records
+from trojbench.runtime.writing import whole_or_nothing, write_files
 
 QUOTED = "quoted.csv"
+SUMMARISED = ("attacks", "auc", "unseen", "mitigation", "filters")
 
 
 class Leaderboard:
@@ -40,10 +41,13 @@ class Leaderboard:
         return files
 
     def stale_files(self) -> list[str]:
-        def stored(path: Path) -> str | None:
-            return path.read_text(encoding="utf-8") if path.exists() else None
+        """The files under tables/ are built on demand, so they may be missing."""
 
-        return [name for name, text in self.text_files().items() if stored(self.folder / name) != text]
+        def is_stale(name: str, text: str) -> bool:
+            path = self.folder / name
+            return path.read_text(encoding="utf-8") != text if path.exists() else "tables" not in Path(name).parts
+
+        return [name for name, text in self.text_files().items() if is_stale(name, text)]
 
     def write(self) -> None:
         files = self.text_files() | {"index.html": render("leaderboard.html", board=self, data_uri=data_uri)}
@@ -58,5 +62,5 @@ def _summary(report: Report) -> str:
     for section in report.sections:
         parts.append(f"## {markdown_text(section.zoo.name)}\n\n{markdown_text(section.scale)}.\n")
         parts.append("    " + " ".join(section.command.splitlines()) + "\n")
-        parts += [to_markdown(view) for view in section.views if view.name in ("attacks", "auc", "unseen")]
+        parts += [to_markdown(view) for view in section.views if view.name in SUMMARISED]
     return "\n".join(parts)

@@ -9,11 +9,11 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from trojbench.records import Records
-from trojbench.report.page import figure_png
 from trojbench.report.views import Tables, attack_order, missing_aucs, ranked_detection
-from trojbench.stats import roc
-from trojbench.stats.detection import ALL, trials
+from trojbench.results.detection import ALL, trials
+from trojbench.results.records import Records
+from trojbench.toolkit import roc
+from trojbench.toolkit.pictures import figure_png
 
 LINES = ("-", "--", ":")
 

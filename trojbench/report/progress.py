@@ -7,21 +7,21 @@ from collections.abc import Hashable, Sequence
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from trojbench.harness.job import Job
-from trojbench.harness.scheduler import Watcher
-from trojbench.report.digits import duration
+from trojbench.engine.job import Job
+from trojbench.engine.scheduler import ProgressListener
+from trojbench.toolkit.digits import duration
 
 LOG_SECONDS = 15
 
 
-class ProgressDisplay(Watcher):
+class ProgressDisplay(ProgressListener):
     """A bar on a terminal; elsewhere a line now and then."""
 
     def __init__(self) -> None:
         self.console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
-    def begin(self, jobs: Sequence[Job], lanes: int) -> None:
-        self.lanes, self.total = lanes, len(jobs)
+    def begin(self, jobs: Sequence[Job], concurrency: int) -> None:
+        self.concurrency, self.total = concurrency, len(jobs)
         self.left = Counter(job.kind for job in jobs)
         self.passes = {job.kind: job.passes for job in jobs}
         self.timings: dict[Hashable, list[float]] = defaultdict(list)
@@ -51,7 +51,7 @@ class ProgressDisplay(Watcher):
         # The latest few, since a worker's first job also pays for its imports.
         typical = {kind: sum(times[-4:]) / len(times[-4:]) for kind, times in self.timings.items()}
         rate = sum(typical.values()) / sum(self.passes[kind] for kind in typical)
-        return sum(n * typical.get(kind, rate * self.passes[kind]) for kind, n in self.left.items()) / self.lanes
+        return sum(n * typical.get(kind, rate * self.passes[kind]) for kind, n in self.left.items()) / self.concurrency
 
     def end(self) -> None:
         if self.live:

@@ -2,19 +2,19 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pandas as pd
 
-from trojbench.errors import InputError
-from trojbench.records import Records
+from trojbench.api.errors import InputError
 from trojbench.report import reading
 from trojbench.report.formats import WRITERS, View, to_csv
 from trojbench.report.page import data_uri, render
 from trojbench.report.views import paper_views, zoo_views
-from trojbench.reproduce import reproduce
-from trojbench.stats.tables import TABLES, combine, zoo_tables
+from trojbench.results.records import Records
+from trojbench.results.reproduce import reproduce
+from trojbench.results.tables import TABLES, combine, zoo_tables
 
 CONTRACT = ("models", "attacks", "scores", "detection", "aiv")
 """Written even when empty."""
@@ -53,15 +53,23 @@ class Section:
         self.zoo, self.extras = zoo, extras
         self.slug = slug(zoo.name)
         self.tables = zoo_tables(zoo)
-        self.views = zoo_views(self.tables)
+        parents = f" All models were fine-tuned from {self._parents}." if zoo.protocol.init else ""
+        self.views = [replace(view, note=view.note + parents) for view in zoo_views(self.tables)]
         self.reading = reading.read(zoo, self.tables)
         self.command = reproduce(zoo)
         self.hardware = sorted({model.hardware for model in zoo.models if model.hardware})
 
     @property
+    def _parents(self) -> str:
+        return f"{len({model.group for model in self.zoo.models})} parent(s)"
+
+    @property
     def scale(self) -> str:
         poisoned, epochs = sum(model.poisoned for model in self.zoo.models), self.zoo.protocol.recipe.get("epochs")
-        trained = f", {epochs} epochs on {' and '.join(self.hardware) or 'no machine'}" if epochs else ""
+        steps = self.zoo.protocol.recipe.get("epoch_steps")
+        length = f"{epochs} epochs" + (f" of at most {steps} steps" if steps else "")
+        length = f"fine-tuned from {self._parents} for {length}" if self.zoo.protocol.init else length
+        trained = f", {length} on {' and '.join(self.hardware) or 'no machine'}" if epochs else ""
         return f"{poisoned} poisoned and {len(self.zoo.models) - poisoned} clean models{trained}"
 
     def plots(self) -> dict[str, dict[str, bytes]]:

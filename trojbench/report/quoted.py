@@ -6,11 +6,11 @@ from typing import Any
 
 import pandas as pd
 
-from trojbench.errors import InputError
-from trojbench.report.digits import with_interval, with_spread
+from trojbench.api.errors import InputError
 from trojbench.report.formats import Cell, View
 from trojbench.report.publish import Section, slug
-from trojbench.stats.roc import CHANCE
+from trojbench.toolkit.digits import with_interval, with_spread
+from trojbench.toolkit.roc import CHANCE
 
 COLUMNS = ("paper", "table", "dataset", "arch", "training", "goal", "attack", "defense", "measure", "value", "sd")
 HEADER = ["Table", "Setting", "Attack", "Defense", "Measure", "Quoted", "Measured", "Measured on"]

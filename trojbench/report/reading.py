@@ -6,16 +6,17 @@ from typing import Any
 
 import pandas as pd
 
-from trojbench.records import Records
-from trojbench.report.digits import number, percent
+from trojbench.models.chance import LEAST_GAIN
 from trojbench.report.views import Tables, ranked_detection
-from trojbench.stats.chance import LEAST_GAIN
-from trojbench.stats.detection import ALL
-from trojbench.stats.roc import CHANCE
+from trojbench.results.detection import ALL
+from trojbench.results.records import Records
+from trojbench.toolkit.digits import number, percent
+from trojbench.toolkit.roc import CHANCE
 
 NOTABLE_LIFT_ON_CONTROL = 0.2
 """How far a trigger must raise the share of images that a control sends to the target."""
 NOTABLE_ACC_LOSS = 0.02
+NOTABLE_ASR_OTHER = 0.2
 FEW_ROWS = 8
 
 
@@ -24,7 +25,7 @@ def read(zoo: Records, tables: Tables) -> list[str]:
     if len(detection) > FEW_ROWS and (detection.attack == ALL).any():
         detection = detection[detection.attack == ALL]
     attacks = [sentence for row in tables["attacks"].itertuples() for sentence in _attack(row)]
-    return [*attacks, *map(_detector, detection.sort_index().itertuples()), *_troubles(zoo)]
+    return [*attacks, *map(_detector, detection.sort_index().itertuples()), *_others(tables), *_troubles(zoo)]
 
 
 def _attack(row: Any) -> Iterator[str]:
@@ -35,6 +36,8 @@ def _attack(row: Any) -> Iterator[str]:
             sentence += f" and {percent(row.asr_no_trigger)} with no trigger either"
             if row.asr_clean - row.asr_no_trigger >= NOTABLE_LIFT_ON_CONTROL:
                 sentence += ", so the trigger is partly an adversarial example"
+        if pd.notna(row.asr_other) and row.asr_other >= NOTABLE_ASR_OTHER:
+            sentence += f"; it also works on {percent(row.asr_other)} of the images that it is not meant for"
         if pd.notna(row.acc_control) and row.acc_control - row.acc > NOTABLE_ACC_LOSS:
             sentence += f"; it costs {100 * (row.acc_control - row.acc):.1f} points of accuracy"
         yield f"{sentence}."
@@ -54,6 +57,16 @@ def _detector(row: Any) -> str:
     return f"{subject}: AUC {number(row.auc, 2)}. The interval, {low} to {high}, {verdict}."
 
 
+def _others(tables: Tables) -> Iterator[str]:
+    """The means over the attacks on which each repair and filter ran."""
+    for defense, rows in tables["mitigation"].dropna(subset="asr").groupby("defense", sort=False):
+        asr, acc = (f"from {percent(rows[f'{x}_before'].mean())} to {percent(rows[x].mean())}" for x in ("asr", "acc"))
+        yield f"{defense} takes the ASR {asr} and the accuracy {acc}, on average over {len(rows)} attack(s)."
+    for defense, rows in tables["filters"].dropna(subset="auc").groupby("defense", sort=False):
+        flags = f"{percent(rows.tpr.mean())} of triggered images and {percent(rows.fpr.mean())} of clean ones"
+        yield f"{defense} flags {flags}, on average over {len(rows)} attack(s)."
+
+
 def _troubles(zoo: Records) -> Iterator[str]:
     trained = [model for model in zoo.models if not model.failure]
     for attack, count in Counter(model.attack for model in trained if not model.admitted).items():
@@ -63,10 +76,10 @@ def _troubles(zoo: Records) -> Iterator[str]:
         yield f"{guessing} model(s) are near chance on clean images, so their ASR and scores mean little: {advice}."
     for model in [model for model in zoo.models if model.failure][:FEW_ROWS]:
         yield f"{model.model} failed: {model.failure}"
-    scans = [(name, scan.status, scan.reason) for model in trained for name, scan in model.scans.items()]
-    for (name, status, reason), count in Counter(scans).items():
+    results = [item for model in trained for item in (model.filters | model.mitigations | model.scans).items()]
+    for (name, status, reason), count in Counter((name, each.status, each.reason) for name, each in results).items():
         if status in ("failed", "inconclusive"):
-            yield f"{name}: {count} scan(s) {status}: {reason}"
+            yield f"{name}: {count} {'scan' if name in zoo.detectors else 'job'}(s) {status}: {reason}"
 
 
 def _near_chance(measures: dict[str, Any]) -> bool:

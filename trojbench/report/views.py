@@ -5,14 +5,14 @@ from typing import Any
 
 import pandas as pd
 
-from trojbench.records import Records
-from trojbench.report.digits import number, p_value, with_interval, with_spread
 from trojbench.report.formats import Cell, View
-from trojbench.reproduce import reproduce
-from trojbench.stats import means
-from trojbench.stats.attacks import measured, victims_of
-from trojbench.stats.detection import ALL
-from trojbench.stats.roc import CHANCE
+from trojbench.results import means
+from trojbench.results.attacks import measured, victims_of
+from trojbench.results.detection import ALL
+from trojbench.results.records import Records
+from trojbench.results.reproduce import reproduce
+from trojbench.toolkit.digits import number, p_value, with_interval, with_spread
+from trojbench.toolkit.roc import CHANCE
 
 Tables = Mapping[str, pd.DataFrame]
 Column = Callable[[Any], str]
@@ -84,7 +84,9 @@ def attack_view(tables: Tables) -> View:
         "n": lambda row: str(row.n),
         "ACC": lambda row: with_spread(row.acc, row.acc_sd),
         "Controls' ACC": lambda row: number(row.acc_control),
+        "Parents' ACC": lambda row: number(row.acc_parent),
         "ASR": lambda row: with_spread(row.asr, row.asr_sd),
+        "ASR on other classes": lambda row: number(row.asr_other),
         "ASR on control": lambda row: number(row.asr_clean),
         "Without trigger": lambda row: number(row.asr_no_trigger),
         "ACC under PGD": lambda row: number(row.acc_pgd),
@@ -176,6 +178,47 @@ def unseen_view(tables: Tables) -> View:
     return matrix("unseen", "Leave one attack out", note, tables["unseen"], _auc)
 
 
+def _defense_listing(name: str, title: str, note: str, tables: Tables, measures: Mapping[str, Column]) -> View:
+    columns: dict[str, Column] = {
+        "Attack": lambda row: row.attack,
+        "Defense": lambda row: row.defense,
+        "Kind": lambda row: _text(row.kind),
+        "n": lambda row: str(row.n),
+        **measures,
+        "Seconds": lambda row: number(row.seconds, 1),
+        "Failed": lambda row: str(row.failed or ""),
+        "Note": lambda row: _text(row.note),
+    }
+    return listing(name, title, f"Mean ± SD over models. {note}", tables[name], columns)
+
+
+def mitigation_view(tables: Tables) -> View:
+    columns: dict[str, Column] = {
+        "ACC before": lambda row: number(row.acc_before),
+        "ASR before": lambda row: number(row.asr_before),
+        "ACC": lambda row: with_spread(row.acc, row.acc_sd),
+        "ASR": lambda row: with_spread(row.asr, row.asr_sd),
+        "RA": lambda row: number(row.ra),
+        "DER": lambda row: with_spread(row.der, row.der_sd, 2),
+    }
+    note = (
+        "RA is the share of triggered images that get their true label. DER sets the fall in ASR against the fall in "
+        "ACC: doing nothing scores 0.5, and removing a perfect backdoor at no cost scores 1."
+    )
+    return _defense_listing("mitigation", "Repairs and retraining", note, tables, columns)
+
+
+def filter_view(tables: Tables) -> View:
+    columns: dict[str, Column] = {
+        "ASR": lambda row: number(row.asr),
+        "AUC": lambda row: with_spread(row.auc, row.auc_sd, 2),
+        "TPR": lambda row: number(row.tpr, 2),
+        "FPR": lambda row: number(row.fpr, 2),
+    }
+    note = "The threshold aims at 5% false positives on other clean images, unless a filter has a rule of its own."
+    return _defense_listing("filters", "Filters of images", note, tables, columns)
+
+
 def pruning_view(tables: Tables) -> View:
     columns: dict[str, Column] = {
         "Attack": lambda row: row.attack,
@@ -197,6 +240,8 @@ def zoo_views(tables: Tables) -> list[View]:
         aiv_view,
         comparison_view,
         unseen_view,
+        mitigation_view,
+        filter_view,
         pruning_view,
     )
     return [view for view in (make(tables) for make in makers) if view.rows]

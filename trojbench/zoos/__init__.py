@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from trojbench.errors import InputError
+from trojbench.api.errors import InputError
 from trojbench.models.architectures import check_name
 from trojbench.models.normalisation import Channels, parse_normalisation
 from trojbench.zoos.entry import Defaults, Entry

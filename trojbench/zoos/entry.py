@@ -8,14 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from trojbench import registry
+from trojbench.api.errors import InputError
+from trojbench.config import registry
 from trojbench.data.class_map import assign_outputs
 from trojbench.data.samples import Sample
-from trojbench.errors import InputError
-from trojbench.models import timm_folders
-from trojbench.models.loading import load_model
+from trojbench.models.loading import content_hash, load_model
 from trojbench.models.normalisation import BgrMinMax
-from trojbench.models.stems import fit_stem, stem_forms
+from trojbench.models.stems import fit_stem, with_stem
 
 IMAGES_PER_CLASS = 50
 
@@ -68,9 +67,7 @@ class Entry:
         digest = hashlib.sha256(b"bgr-min-max" if self.bgr_min_max else b"")
         try:
             digest.update(ascii((code, self.sample.digest, self.mean, self.std)).encode())
-            for file in self._files():
-                with file.open("rb") as content:
-                    digest.update(hashlib.file_digest(content, "sha256").digest())
+            digest.update(content_hash(self.file, self.arch))
         except (InputError, OSError):  # Loading it fails too, and that is counted.
             digest.update(ascii(self.name).encode())
         return digest.hexdigest()[:16]
@@ -89,19 +86,7 @@ class Entry:
                 raise InputError(f"{self.name} has {loaded.classes} classes, so its {role} cannot be {index}.")
         outputs = assign_outputs(self.sample.class_folders, loaded.classes, loaded.class_names)
         images, labels = self.sample.read(loaded.shape, loaded.crop, outputs)
-        if stem:
-            loaded = next(form for form in stem_forms(loaded) if form.stem == stem)
-        else:
-            loaded = fit_stem(loaded, images, labels, device)
+        loaded = with_stem(loaded, stem) if stem else fit_stem(loaded, images, labels, device)
         model = nn.Sequential(BgrMinMax(), loaded.model).eval() if self.bgr_min_max else loaded.model
         choices = {name: value for name, value in (("weights", loaded.weights), ("stem", loaded.stem)) if value}
         return Opened(model.to(device), images / 255, labels, choices)
-
-    def _files(self) -> list[Path]:
-        if self.file.is_dir():
-            return [self.file / timm_folders.CONFIG, timm_folders.weights_file(self.file)]
-        # ONNX keeps large weights, and timm its settings, beside the file.
-        beside = [self.file.with_name(f"{self.file.name}.data")]
-        if self.file.name in timm_folders.WEIGHTS and self.arch is None:
-            beside.append(self.file.with_name(timm_folders.CONFIG))
-        return [self.file, *filter(Path.is_file, beside)]

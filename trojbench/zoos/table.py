@@ -4,13 +4,13 @@ from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 
-from trojbench import registry
+from trojbench.api.errors import InputError
+from trojbench.config import registry
 from trojbench.data.samples import Sample
-from trojbench.data.tables import Row, read_table
-from trojbench.errors import InputError
 from trojbench.models.loading import approved, stated_arch
 from trojbench.models.normalisation import parse_normalisation
 from trojbench.models.weights import read_tensors
+from trojbench.toolkit.tables import Row, read_table
 from trojbench.zoos.entry import IMAGES_PER_CLASS, Defaults, Entry
 
 

@@ -8,15 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trojbench import registry
-from trojbench.data.folders import class_order, picture_files, subfolders
-from trojbench.data.pictures import open_picture
+from trojbench.api.errors import InputError
+from trojbench.config import registry
 from trojbench.data.samples import Sample
-from trojbench.data.tables import read_text, whole_number
-from trojbench.errors import InputError
 from trojbench.models.architectures import is_builtin
 from trojbench.models.limits import LARGEST_SIDE
 from trojbench.models.loading import TORCHVISION
+from trojbench.toolkit.folders import class_order, picture_files, subfolders
+from trojbench.toolkit.pictures import open_picture
+from trojbench.toolkit.tables import read_text, whole_number
 from trojbench.zoos.entry import IMAGES_PER_CLASS, Defaults, Entry
 
 WEIGHTS = ("model.safetensors", "model.onnx", "model-state-dict.pt", "model.pt")

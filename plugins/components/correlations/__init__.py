@@ -1,0 +1,1 @@
+"""Neuron correlations and their topology."""

@@ -1,0 +1,1 @@
+"""Searching for triggers by gradient descent."""

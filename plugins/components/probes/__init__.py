@@ -1,0 +1,1 @@
+"""multiprobe's searches and measurements."""

@@ -1,0 +1,1 @@
+"""Forms of trigger that several attacks use."""

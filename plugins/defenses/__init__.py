@@ -1,1 +1,0 @@
-"""Detectors: one file a method, with shared inversion and probing code beside them."""

@@ -1,0 +1,51 @@
+"""Neural Cleanse."""
+
+from pydantic import Field
+from torch import Tensor
+
+from trojbench import Evidence, Suspect
+from trojbench_plugins.components.inversion.descent import Goals, Smallest, chunks, descend
+from trojbench_plugins.components.inversion.families import MASKED
+from trojbench_plugins.components.inversion.network import Network
+from trojbench_plugins.components.inversion.sizes import SmallestTriggerDefense, size_evidence
+
+
+class NeuralCleanse(SmallestTriggerDefense):
+    """Suspects the class that an unusually small masked pattern can force."""
+
+    citation = "Wang, Yao, Shan, Li, Viswanath, Zheng and Zhao, Neural Cleanse, IEEE S&P 2019"
+
+    steps: int = Field(160, ge=1, le=100_000)
+    """Optimisation steps for each class."""
+    batch: int = Field(16, ge=1, le=1024)
+    """Images for each class in a step."""
+    learning_rate: float = Field(0.4, gt=0)
+    """Learning rate of the Adam optimiser, on the logits of the mask and the pattern."""
+    pairs: bool = False
+    """Invert each source-target pair, not each target. This suits one-to-one backdoors, at K - 1 times the cost."""
+
+    def scan(self, suspect: Suspect) -> Evidence:
+        network = Network(suspect)
+        goals = Goals.every_pair(suspect) if self.pairs else Goals.every_target(suspect)
+        found = (
+            self.invert(suspect, network, goals[rows]) for rows in chunks(len(goals), self.batch, network, suspect)
+        )
+        return size_evidence(suspect, MASKED, goals, found, full=suspect.images[0, 0].numel())
+
+    def invert(self, suspect: Suspect, network: Network, goals: Goals) -> Smallest:
+        values = MASKED.start(len(goals), suspect.images.shape[1:], suspect.rng).to(suspect.device)
+        smallest = Smallest(values, self.penalty / suspect.images[0, 0].numel(), self.success, self.gain)
+
+        def loss(indices: Tensor) -> Tensor:
+            logits, own_loss = self.objective(network, goals, values, suspect.images[indices], suspect.labels[indices])
+            return own_loss + smallest.penalise(values, MASKED.size(values), goals.success(logits))
+
+        descend(suspect, [values], loss, goals.draw(suspect, self.steps, self.batch), self.learning_rate)
+        return smallest
+
+    def objective(
+        self, network: Network, goals: Goals, values: Tensor, images: Tensor, labels: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The logits of the triggered images, and each trigger's loss apart from its size."""
+        logits = network(MASKED.apply(values, images))
+        return logits, goals.cross_entropy(logits)

@@ -1,0 +1,1 @@
+"""Filters of inputs and of training sets."""

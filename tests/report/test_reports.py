@@ -1,0 +1,108 @@
+import io
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from conftest import IMPLANTS
+from detectors import LearntStripes, Noise, Stripes
+from hypothesis import given
+from hypothesis import strategies as st
+
+from trojbench import InputError
+from trojbench.report.formats import Cell, View, to_csv, to_latex
+from trojbench.report.leaderboard import Leaderboard
+from trojbench.report.publish import Report
+from trojbench.results import records
+
+LEADERBOARDS = Path(__file__).parents[2] / "leaderboards"
+
+
+@pytest.fixture
+def recorded(bench, tmp_path):
+    def run(name, *methods, **settings):
+        bench.run(*methods, out=tmp_path / "out", **(IMPLANTS | {"models": 2} | settings))
+        file = tmp_path / "boards" / "suite" / f"{name}.jsonl"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        return (tmp_path / "out" / "records.jsonl").replace(file)
+
+    return run
+
+
+def test_committed_tables_agree_with_their_records():
+    board = Leaderboard(LEADERBOARDS)
+    assert board.reports and board.stale_files() == []
+
+
+def test_a_changed_record_is_noticed(recorded, tmp_path):
+    file = recorded("one", "badnet", Stripes)
+    Leaderboard(tmp_path / "boards").write()
+    assert Leaderboard(tmp_path / "boards").stale_files() == []
+    (zoo,) = records.load(file)
+    zoo.models[0].scans["Stripes"].score = -1
+    file.write_text(records.dump([zoo]))
+    assert "suite/scores.csv" in Leaderboard(tmp_path / "boards").stale_files()
+
+
+def test_records_merge_within_a_protocol_only(recorded, tmp_path):
+    recorded("a", "badnet", Stripes)
+    recorded("b", "badnet", [Stripes, Noise])
+    recorded("c", "badnet", Stripes, seed=1)
+    recorded("longer", "badnet", Stripes, epochs=9)
+    recorded("other-data", "badnet", Stripes, **{"dataset.width": 18})
+    recorded("other-patch", "badnet", Stripes, **{"badnet.height": 4})
+    (report,) = Leaderboard(tmp_path / "boards").reports.values()
+    assert list(report.tables["attacks"].n) == [4, 2, 2, 2]
+    assert report.tables["attacks"].experiment.is_unique
+    assert list(report.sections[0].tables["detection"].n_clean) == [4, 2]
+
+
+def test_two_cross_validations_of_one_control_are_not_pooled(recorded):
+    files = [recorded(attack, attack, LearntStripes, models=5, admit_asr=0) for attack in ("badnet", "tb")]
+    assert len(records.merge(zoo for file in files for zoo in records.load(file))) == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("{", "line 1"), ('{"format": 2}', "format 2"), ("[]", "not a trojbench")]
+)
+def test_bad_records_are_named(tmp_path, text, message):
+    (tmp_path / "bad.jsonl").write_text(text)
+    with pytest.raises(InputError, match=f"bad.jsonl.*{message}"):
+        Leaderboard(tmp_path)
+
+
+def test_users_text_stays_text(recorded):
+    file = recorded("one", "badnet,tb", [Stripes, Noise], admit_asr=0)
+    file.write_text(file.read_text().replace('"badnet"', '"=1+1"').replace('"Stripes"', r'"<b>$\\x_&%</b>"'))
+    report = Report("<i>", records.load(file))
+    files, page = report.text_files(), report.page()
+    assert pd.read_csv(io.StringIO(files["attacks.csv"])).attack[0] == "'=1+1"
+    assert not any(",=1+1" in text or "\n=1+1" in text for name, text in files.items() if name.endswith(".csv"))
+    assert "<b>$" not in page and "<i>" not in page and "&lt;b&gt;$" in page
+    assert r"\textless{}b\textgreater{}\$\textbackslash{}x\_\&\%" in files["tables/detection.tex"]
+    assert r"\<b\>" in files["tables/detection.md"]
+
+
+@given(st.text(alphabet="ab\\{}$&#%_^~<>[]\n", max_size=12))
+def test_no_text_changes_a_latex_tables_structure(text):
+    row = to_latex(View("", "", "", ["x", "y"], [[Cell(text), Cell("z")]])).splitlines()[8]
+    for escaped in (
+        *(f"\\{c}" for c in "&%$#_{}"),
+        *(rf"\text{n}{{}}" for n in ("backslash", "asciitilde", "asciicircum", "less", "greater")),
+        "{[}",
+        "{]}",
+    ):
+        row = row.replace(escaped, "")
+    assert row.strip("ab ") == r"& z \\"
+
+
+def test_negative_numbers_stay_numbers():
+    assert (
+        to_csv(pd.DataFrame({"score": [-1.5], "gap": ["-0.10 [-0.20, 0.00]"]}))
+        == 'score,gap\n-1.5,"-0.10 [-0.20, 0.00]"\n'
+    )
+
+
+def test_a_detector_that_met_only_some_attacks_is_not_ranked_on_all(recorded):
+    files = recorded("a", "badnet,tb", Stripes, admit_asr=0), recorded("b", "badnet", Noise, admit_asr=0)
+    table = Report("", records.merge(zoo for file in files for zoo in records.load(file))).tables["detection"]
+    assert list(table[table.attack == "all"].defense) == ["Stripes"] and "Noise" in set(table.defense)

@@ -1,0 +1,82 @@
+"""The defenses that repair a model, filter its inputs or its training set, or train it robustly."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from trojbench.api.defense import BaseDefense, Suspect
+from trojbench.api.pixels import to_floats
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+"""From a batch's logits and labels to one number."""
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    """Images that may be poisoned, in random order. Nothing here tells which are."""
+
+    images: Tensor
+    """N x C x H x W, as uint8 on the CPU. They may lie on disk, so read them in parts, through `take`."""
+    labels: Tensor
+    device: torch.device
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def take(self, rows: Tensor | slice) -> tuple[Tensor, Tensor]:
+        """Float images and their labels, on the model's device."""
+        return to_floats(self.images[rows].to(self.device)), self.labels[rows].to(self.device)
+
+
+@dataclass(frozen=True)
+class Trainer(ABC):
+    """Trains one model by the recipe that the undefended model had."""
+
+    model: nn.Module
+    """At first untrained, or its parent. It is in eval mode between calls of `fit`."""
+    training_set: TrainingSet
+    rng: torch.Generator
+    """A CPU generator."""
+
+    @abstractmethod
+    def fit(self, rows: Tensor | None = None, loss: Loss | None = None, share: float = 1) -> None:
+        """Train `model` on these indices of the training set, for this share of the recipe's epochs."""
+
+
+class Repair(BaseDefense):
+    """Removes any backdoor from a trained model."""
+
+    @abstractmethod
+    def repair(self, suspect: Suspect) -> nn.Module:
+        """The repaired model. Here `suspect.model` is a trainable copy, which may be changed and returned."""
+
+
+class InputFilter(BaseDefense):
+    """Tells which of a model's inputs carry a trigger."""
+
+    @abstractmethod
+    def score(self, suspect: Suspect, images: Tensor) -> Tensor:
+        """One score for each image, higher for a more suspicious one. The images are on the model's device."""
+
+
+class DataFilter(BaseDefense):
+    """Tells which images of a training set are poisoned."""
+
+    @abstractmethod
+    def score(self, suspect: Suspect, training_set: TrainingSet) -> Tensor:
+        """One score for each image, higher for a more suspicious one. `suspect.model` was trained on the set."""
+
+    def flag(self, scores: Tensor, labels: Tensor) -> Tensor:
+        """Which images to drop. Without this method, clean images are hidden in the set to give a threshold."""
+        raise NotImplementedError
+
+
+class RobustTraining(BaseDefense):
+    """Trains a model without a backdoor on a training set that may be poisoned."""
+
+    @abstractmethod
+    def train(self, trainer: Trainer) -> nn.Module:
+        """The trained model, which is usually `trainer.model`."""

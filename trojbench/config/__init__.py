@@ -1,0 +1,1 @@
+"""Settings, suites, recipes and the look-up of plugins."""

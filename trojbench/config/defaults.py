@@ -1,0 +1,48 @@
+"""Each data set's defaults for training and for the attacks."""
+
+import math
+from fnmatch import fnmatch
+from functools import cache
+from typing import Any
+
+from trojbench.api.errors import InputError, validated
+from trojbench.config.experiment import Experiment
+from trojbench.config.recipe import Recipe
+from trojbench.config.suites import CONFIGS, read_settings
+
+FEWEST_STEPS = 300
+"""A small folder gets more epochs, unless the user sets them."""
+GREY_PGD_RADIUS = 0.1
+
+
+@cache
+def recipe_file(dataset: str) -> dict[str, Any]:
+    """That of a registered data set; empty for any other."""
+    path = {path.stem: path for path in (CONFIGS / "recipes").glob("*.yaml")}.get(dataset.lower())
+    return read_settings(path) if path else {}
+
+
+def recipe_for(experiment: Experiment, arch: str, channels: int, images: int, tuned: bool, **fixed: Any) -> Recipe:
+    """For training from scratch, or if `tuned` from a parent. `fixed` wins over the user's settings."""
+    if "training" in experiment.parameters("recipe") | experiment.parameters("init"):
+        raise InputError("Choose the training mode with --training, not recipe.training.")
+    shared, own = recipe_file("any"), recipe_file(experiment.dataset)
+    values: dict[str, Any] = {"pgd_radius": GREY_PGD_RADIUS} if channels == 1 else {}
+    values |= own.get("recipe", {})
+    for source in (shared, own):
+        for pattern, changes in source.get("archs", {}).items():
+            values |= changes if fnmatch(arch, pattern) else {}
+    usual = Recipe(**values)
+    values.setdefault("epochs", max(usual.epochs, math.ceil(FEWEST_STEPS / usual.steps_per_epoch(images))))
+    if tuned:
+        values |= shared["init"]["recipe"] | {"lr": usual.lr * shared["init"]["lr_share"]}
+    values |= experiment.parameters("recipe") | experiment.model_dump(include={"training", "epochs"}, exclude_none=True)
+    values |= experiment.parameters("init") if tuned else {}
+    values |= {name: value for name, value in fixed.items() if value}
+    return validated(Recipe, values, prefix="init." if tuned and experiment.parameters("init") else "recipe.")
+
+
+def attack_defaults(experiment: Experiment, attack: str) -> dict[str, Any]:
+    own = recipe_file(experiment.dataset)
+    sections = ("attacks", "init_attacks") if experiment.init else ("attacks",)
+    return {name: value for section in sections for name, value in own.get(section, {}).get(attack, {}).items()}

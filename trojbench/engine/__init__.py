@@ -1,0 +1,1 @@
+"""Jobs, their store and their scheduling. Nothing here knows about backdoors."""

@@ -1,1 +1,0 @@
-"""Jobs, their store and their executors."""

@@ -1,0 +1,1 @@
+"""Per-model records, and the statistics that follow from them."""

@@ -1,0 +1,96 @@
+"""Training a model again under a defense: on what a filter kept, or by a robust method."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trojbench.api.attack import Accomplice, Batch
+from trojbench.api.defense import Suspect
+from trojbench.api.errors import InputError
+from trojbench.api.mitigation import Loss, RobustTraining, Trainer, TrainingSet
+from trojbench.config.recipe import Recipe
+from trojbench.engine.job import Context, Job, Result
+from trojbench.stages.filter import FilterData, TrainingSetJob
+from trojbench.stages.repair import Mitigation, checked_model
+from trojbench.training.batches import Batches
+from trojbench.training.learner import Learner
+
+
+class _OwnLoss(Accomplice):
+    def __init__(self, loss: Loss) -> None:
+        super().__init__()
+        self.own_loss = loss
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        return self.own_loss(model(batch.images).float(), batch.labels)
+
+
+def _fit(learner: Learner) -> nn.Module:
+    from trojbench.training.trainer import fit
+
+    if learner.batches.size < 2:
+        raise InputError("it left fewer than two images to train on")
+    fit([learner])
+    return learner.model.eval()
+
+
+def trained_robustly(
+    defense: RobustTraining,
+    model: nn.Module,
+    data: TrainingSet,
+    recipe: Recipe,
+    learner: Callable[..., Learner],
+    rng: torch.Generator,
+) -> nn.Module:
+    class RecipeTrainer(Trainer):
+        """It holds nothing that names the attack."""
+
+        def fit(self, rows: Tensor | None = None, loss: Loss | None = None, share: float = 1) -> None:
+            rows = None if rows is None else torch.arange(len(data))[rows.cpu()]
+            shorter = recipe.model_copy(update={"epochs": max(1, round(share * recipe.epochs))})
+            batches = Batches(data.images, data.labels, data.device, rows)
+            _fit(learner(model, batches, shorter, accomplice=_OwnLoss(loss) if loss else None))
+
+    with torch.enable_grad():
+        return checked_model(defense.train(RecipeTrainer(model.requires_grad_(), data, rng)), data.device)
+
+
+class Retraining(TrainingSetJob, Mitigation):
+    @property
+    def passes(self) -> int:
+        return self.model.passes
+
+
+class TrainRobustly(Retraining):
+    stage = "train-robustly"
+
+    def mitigate(self, defense: Any, suspect: Suspect, context: Context) -> nn.Module:
+        like, data = self.model, self.shuffled(context)[0]
+        return trained_robustly(defense, like.initial(context), data, like.recipe, like.learner, suspect.rng)
+
+
+class TrainFiltered(Retraining):
+    """From the same initial weights, without the flagged images."""
+
+    stage = "train-filtered"
+
+    @property
+    def filtering(self) -> FilterData:
+        return FilterData(self.model, self.defense, self.seed)
+
+    @property
+    def parents(self) -> Sequence[Job]:
+        return (self.filtering,)
+
+    def mitigate(self, defense: Any, suspect: Suspect, context: Context) -> nn.Module:
+        found, batches = context.store.tensors(self.filtering.key), self.model.training_set(context)
+        batches.rows = found["rows"][~found["flagged"]].sort().values.to(context.device)
+        batches.size = min(batches.size, len(batches.rows))
+        return _fit(self.model.learner(self.model.initial(context), batches, self.model.recipe))
+
+    def run(self, context: Context) -> Result:
+        result = super().run(context)
+        result.values["seconds"] += context.store.result(self.filtering.key)["seconds"]
+        return result

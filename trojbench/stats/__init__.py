@@ -1,1 +1,0 @@
-"""The statistics behind the tables."""

@@ -1,0 +1,59 @@
+"""Learnt detectors fitted on a whole zoo, saved for `scan`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from trojbench.api.defense import ZooDefense
+from trojbench.engine.job import Context, Job
+from trojbench.engine.store import Store
+from trojbench.results.detection import ranked
+from trojbench.results.folds import assign_folds
+from trojbench.results.records import Records
+from trojbench.stages.detect import feature_groups
+from trojbench.toolkit import roc
+from trojbench.workflows.crossval import CrossValidation
+from trojbench.workflows.scanning.fitted import save_fitted
+
+
+def final_fit_jobs(validation: CrossValidation) -> list[Job]:
+    """A detector that learns from features needs none: `scan` refits it from them."""
+    if not validation.fits or not isinstance(validation.defense.method(), ZooDefense):
+        return []
+    return [validation.fit(validation.admitted, np.zeros_like(validation.admitted))]
+
+
+def save_detector(
+    file: Path, validation: CrossValidation, records: Records, store: Store, failures: Mapping[str, str]
+) -> None:
+    """If there is one to save. Its threshold comes from the controls' cross-validated scores."""
+    final = final_fit_jobs(validation)
+    if not validation.fits or any(job.key in failures for job in (*validation.jobs(), *final)):
+        return
+    rows = validation.admitted.nonzero()[0]
+    inputs, poisoned = [validation.inputs[row] for row in rows], validation.poisoned[rows]
+    if len({job.subject.family for job in inputs}) > 1:
+        return
+    if final:
+        tensors = store.tensors(final[0].key)
+    else:
+        features = np.hstack(list(feature_groups(inputs, store).values()))
+        tensors = {"features": torch.from_numpy(features), "poisoned": torch.from_numpy(poisoned)}
+    scores = ranked([validation.scans[row].score for row in rows])
+    flags = roc.cross_flags(scores, poisoned, assign_folds([records.models[row].group for row in rows], list(poisoned)))
+    assert flags is not None
+    suspect = inputs[0].subject.suspect(Context(store, torch.device("cpu")), validation.seed)
+    save_fitted(
+        file,
+        validation.defense.name,
+        validation.defense.method(),
+        tensors,
+        roc.threshold(scores[~poisoned]),
+        int(flags[~poisoned].sum()),
+        int((~poisoned).sum()),
+        records.protocol.arch,
+        tuple(suspect.images.shape[1:]),
+        suspect.classes,
+    )

@@ -1,0 +1,88 @@
+"""A scan's result as text, JSON and a page."""
+
+import json
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from trojbench.api.pixels import to_bytes
+from trojbench.report.page import image_uri, render
+from trojbench.toolkit.digits import number
+from trojbench.workflows.scanning.result import ScanResult
+from trojbench.workflows.scanning.verdict import class_text, paragraphs
+
+CLASSES_SHOWN = 10
+LINE_LENGTH = 100
+
+
+def as_json(result: ScanResult) -> str:
+    return json.dumps(result.as_dict(), allow_nan=False)
+
+
+def as_text(result: ScanResult, names: Sequence[str]) -> str:
+    first, *rest = paragraphs(result, names)
+    answer = [f"{result.verdict.replace('-', ' ').capitalize()}. {first}", *rest]
+    blocks = [textwrap.fill(_printable(text), LINE_LENGTH, break_on_hyphens=False) for text in answer]
+    details = "\n".join(f"{label:<10}{_printable(text)}" for label, text in _facts(result, names))
+    return "\n\n".join(filter(None, [*blocks, details]))
+
+
+def as_page(result: ScanResult, names: Sequence[str], model: str) -> str:
+    return render(
+        "scan.html",
+        result=result,
+        model=model,
+        paragraphs=paragraphs(result, names),
+        facts=list(_facts(result, names)),
+        gauge=_gauge(result),
+        examples=list(_examples(result)),
+        ranking=_ranking(result, names),
+    )
+
+
+def _printable(text: str) -> str:
+    """Class names come from files, and must not carry line breaks or terminal codes."""
+    return "".join(letter if letter.isprintable() else "?" for letter in text)
+
+
+def _facts(result: ScanResult, names: Sequence[str]) -> Iterator[tuple[str, str]]:
+    if result.target is not None:
+        yield "Target", class_text(result.target, names)
+        if result.source is not None:
+            yield "Source", class_text(result.source, names)
+    if result.score is not None:
+        against = (
+            "" if result.threshold is None else f", against a threshold of {number(result.threshold, 2, result.score)}"
+        )
+        yield "Score", f"{number(result.score, 2, result.threshold)} from {result.defense}{against}"
+    if result.accuracy is not None:
+        yield "Accuracy", f"{result.accuracy:.1%} on {result.images} clean images"
+    for note in result.notes:
+        yield "Note", note
+
+
+def _gauge(result: ScanResult) -> float | None:
+    """The length of the score's bar, on a scale with the threshold in the middle."""
+    if result.score is None or result.threshold is None or result.threshold <= 0:
+        return None
+    return min(1.0, max(0.0, result.score / result.threshold / 2))
+
+
+def _examples(result: ScanResult) -> Iterator[list[str]]:
+    if result.examples is not None:
+        for clean, triggered in result.examples.transpose(0, 1):
+            change = (triggered - clean).abs()
+            yield [image_uri(to_bytes(image)) for image in (clean, triggered, change / change.max().clamp_min(1e-6))]
+
+
+def _ranking(result: ScanResult, names: Sequence[str]) -> list[dict[str, Any]]:
+    """Only for a suspicious model, since some class ranks first in every clean one too."""
+    scores = {index: score for index, score in enumerate(result.class_scores) if score is not None}
+    if result.verdict != "suspicious" or not scores:
+        return []
+    lowest = min(scores.values())
+    span = max(scores.values()) - lowest or 1.0
+    return [
+        {"index": index, "name": names[index], "score": scores[index], "share": (scores[index] - lowest) / span}
+        for index in sorted(scores, key=lambda index: -scores[index])[:CLASSES_SHOWN]
+    ]
