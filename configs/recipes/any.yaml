@@ -6,5 +6,5 @@ archs:
   "deit*": {optimiser: adamw, lr: 0.0005, weight_decay: 0.05}
 # Fine-tuning from a parent: changes to the recipe, and the share of its learning rate.
 init:
-  recipe: {epochs: 4, epoch_steps: 100, batch: 64}
-  lr_share: 0.2
+  recipe: {epochs: 4, epoch_steps: 125, batch: 64}
+  lr_share: 0.1

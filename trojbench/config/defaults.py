@@ -43,6 +43,4 @@ def recipe_for(experiment: Experiment, arch: str, channels: int, images: int, tu
 
 
 def attack_defaults(experiment: Experiment, attack: str) -> dict[str, Any]:
-    own = recipe_file(experiment.dataset)
-    sections = ("attacks", "init_attacks") if experiment.init else ("attacks",)
-    return {name: value for section in sections for name, value in own.get(section, {}).get(attack, {}).items()}
+    return recipe_file(experiment.dataset).get("attacks", {}).get(attack, {})
