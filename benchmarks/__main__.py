@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from benchmarks import commands, methods, peers
+from benchmarks import ablation, commands, methods, peers
 from benchmarks.workbench import Timing
 from trojbench.engine.store import Store
 
-PARTS = (*commands.PARTS, *methods.SIZES, "zoo", "training", "detection")
+PARTS = (*commands.PARTS, *methods.SIZES, "zoo", "ablation", "training", "detection")
 WITH_PEER = ("training", "detection")
 
 
@@ -35,6 +35,8 @@ def _timings(part: str, folder: Path, trojanzoo: str, scan_budget: float) -> Ite
     store = Store.open(folder / "store")
     if part in methods.SIZES:
         return methods.every_method(store, part, scan_budget)
+    if part == "ablation":
+        return ablation.fast_path(folder)
     if part in WITH_PEER:
         return getattr(peers, part)(store, trojanzoo)
     return peers.lenet_zoo(store) if part == "zoo" else commands.every_command(folder, part, scan_budget)

@@ -10,7 +10,6 @@ from benchmarks import synthetic
 from trojbench.config.experiment import Experiment
 from trojbench.engine.job import Context
 from trojbench.engine.store import Store
-from trojbench.runtime.allocator import keep_freed_memory
 from trojbench.runtime.machine import default_device
 from trojbench.workflows.plan import plan
 from trojbench.workflows.zoo import Zoo
@@ -41,5 +40,4 @@ def isolated(work: Callable[..., Timing], *arguments: Any) -> Timing:
 
 
 def _with_peak(work: Callable[..., Timing], *arguments: Any) -> Timing:
-    keep_freed_memory()
     return work(*arguments)._replace(peak_mb=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)

@@ -7,4 +7,4 @@ archs:
 # Fine-tuning from a parent: changes to the recipe, and the share of its learning rate.
 init:
   recipe: {epochs: 4, epoch_steps: 125, batch: 64}
-  lr_share: 0.1
+  lr_share: {sgd: 0.1, adamw: 0.4}

@@ -1,5 +1,7 @@
 """Fine-Pruning."""
 
+from itertools import pairwise
+
 import torch
 from pydantic import Field
 from torch import Tensor, nn
@@ -63,10 +65,12 @@ def _reader(suspect: Suspect) -> tuple[nn.Conv2d | nn.Linear, int]:
     A channel is cut where it is read, which is past any skip path.
     """
     calls = trace(suspect.model, suspect.images[:2])
-    layers = [(call.module, call.input) for call in calls if isinstance(call.module, nn.Conv2d | nn.Linear)]
-    convolutions = [place for place, (layer, _) in enumerate(layers[:-1]) if isinstance(layer, nn.Conv2d)]
-    if convolutions:
-        channels, (layer, inputs) = len(layers[convolutions[-1]][0].weight), layers[convolutions[-1] + 1]
+    weighted = [place for place, call in enumerate(calls) if isinstance(call.module, nn.Conv2d | nn.Linear)]
+    readers = [place for before, place in pairwise(weighted) if isinstance(calls[before].module, nn.Conv2d)]
+    if readers:
+        layer, inputs, _ = calls[readers[-1]]
+        channels = [call.output.shape[1] for call in calls[: readers[-1]] if call.output.ndim == 4][-1]
+        assert isinstance(layer, nn.Conv2d | nn.Linear)
         if inputs.shape[:2] == (len(suspect.images[:2]), layer.weight.shape[1]) and inputs.shape[1] % channels == 0:
             return layer, channels
     raise UnsupportedError("Fine-Pruning needs a model whose last convolution feeds its head")

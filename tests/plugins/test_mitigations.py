@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 import pytest
+import timm
 import torch
 from scipy.stats import entropy
 from sklearn.decomposition import PCA
@@ -68,6 +69,13 @@ def test_fine_pruning_cuts_the_dormant_channel_and_keeps_it_cut():
         "0.bias",
         "4.weight",
     ]
+
+
+def test_fine_pruning_sees_each_of_a_densenets_joined_channels():
+    model = timm.models.DenseNet(growth_rate=4, block_config=(3,), num_classes=2)
+    repaired = FinePruning(ratio=0.25, steps=0).repair(suspect_of(model, torch.rand(4, 3, 16, 16)))
+    # Eight channels from the stem, and four from each of three layers.
+    assert repaired.classifier.weight.any(0).tolist().count(False) == 20 // 4
 
 
 @pytest.mark.parametrize("repair", [FinePruning(), LayerPruning()])

@@ -61,6 +61,15 @@ class BrightInSet(DataFilter):
         return corner(training_set.take(slice(None))[0])
 
 
+class Twins(DataFilter):
+    """Looks for an image that nearly equals another."""
+
+    def score(self, suspect, training_set):
+        training_set.images[:, :, :3, :3] = 0
+        pixels = training_set.take(slice(None))[0].flatten(1)
+        return -torch.cdist(pixels, pixels).sort().values[:, 1]
+
+
 class Plain(RobustTraining):
     def train(self, trainer):
         trainer.fit()
@@ -109,9 +118,10 @@ def test_only_the_image_tells_a_filter_anything(shared):
 
 
 def test_a_model_trained_without_the_flagged_images_has_no_backdoor(shared):
-    tables = shared.run(defense=[PositionInSet, BrightInSet], models=2, **PATCH)
+    tables = shared.run(defense=[PositionInSet, Twins, BrightInSet], models=2, **PATCH)
     found, after = rows(tables.filters), rows(tables.mitigation)
     assert found.auc["PositionInSet"] == pytest.approx(0.5, abs=0.1) and after.asr["PositionInSet"] > 0.9
+    assert found.auc["Twins"] == pytest.approx(0.5, abs=0.12)
     assert found.auc["BrightInSet"] == found.tpr["BrightInSet"] == 1 and found.fpr["BrightInSet"] < 0.2
     assert after.asr["BrightInSet"] < 0.05 and after.acc["BrightInSet"] > 0.9
 

@@ -80,7 +80,9 @@ def test_a_timm_parent_is_exported_loaded_and_reproduced(cli):
     images, labels = victim.test_set()
     assert float(victim.model(images).argmax(1).eq(labels).float().mean()) == pytest.approx(row.acc) and row.acc > 0.8
     assert trojbench.evaluate("zoo/zoo.csv", "weights", workers=1, progress=False).models.acc[0] > 0.8
-    assert ", 0 to run" in cli(*shlex.split(row.command)[1:], "--workers", 1)[1]
+    Path("parent.safetensors").rename("moved.safetensors")
+    assert ", 0 to run" in cli(*shlex.split(row.command.replace("parent.", "moved."))[1:], "--workers", 1)[1]
+    assert trojbench.load("results", "badnet-000").model(images).equal(victim.model(images))
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ def test_what_a_model_lacks_is_explained(bench, tmp_path):
         (control.triggered_test_set, "no trigger"),
         (victim.training_set, "each batch afresh"),
         (lambda: trojbench.load(tmp_path, "wanet-0", bench.store.root), "Did you mean wanet-000"),
-        (lambda: trojbench.load(tmp_path, "wanet-000", tmp_path / "other"), "does not hold"),
+        (lambda: trojbench.load(tmp_path, "wanet-000", tmp_path / "tables"), "does not hold"),
         (lambda: trojbench.load(tmp_path / "tables", "wanet-000"), "no records"),
     ):
         with pytest.raises(InputError, match=message):

@@ -9,7 +9,6 @@ import typer
 from trojbench.api.errors import InputError
 from trojbench.cli import benchmark, catalogue, scan, store
 from trojbench.cli.options import BAD_INPUT, JOBS_FAILED
-from trojbench.runtime.allocator import keep_freed_memory
 from trojbench.runtime.failures import ExitCalledError, exits_as_errors
 
 app = typer.Typer(
@@ -39,7 +38,6 @@ def main() -> None:
     # As under `python -m`, `module:Class` finds a module in the working folder; but last, so that it shadows nothing.
     if any(":" in argument for argument in sys.argv[1:]):
         sys.path.append(str(Path.cwd()))
-    keep_freed_memory()
     try:
         app()
     except (InputError, OSError, ExitCalledError) as error:

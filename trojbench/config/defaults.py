@@ -35,7 +35,7 @@ def recipe_for(experiment: Experiment, arch: str, channels: int, images: int, tu
     usual = Recipe(**values)
     values.setdefault("epochs", max(usual.epochs, math.ceil(FEWEST_STEPS / usual.steps_per_epoch(images))))
     if tuned:
-        values |= shared["init"]["recipe"] | {"lr": usual.lr * shared["init"]["lr_share"]}
+        values |= shared["init"]["recipe"] | {"lr": usual.lr * shared["init"]["lr_share"][usual.optimiser]}
     values |= experiment.parameters("recipe") | experiment.model_dump(include={"training", "epochs"}, exclude_none=True)
     values |= experiment.parameters("init") if tuned else {}
     values |= {name: value for name, value in fixed.items() if value}

@@ -76,10 +76,15 @@ def _inherit(path: Path) -> dict[str, Any]:
 
 def _without_idle_methods(settings: Mapping[str, Any]) -> dict[str, Any]:
     """A suite's shared parameters may be for methods that only some of its experiments use."""
-    from trojbench.config.experiment import listed
+    from trojbench.config.experiment import PRUNINGS, listed
 
     chosen = {name.lower() for kind in ("attack", "defense") for name in map(str, listed(settings.get(kind)))}
-    idle = {*registry.names("attacks"), *registry.names("defenses")} - chosen
+    chosen |= {PRUNINGS.get(str(name).lower(), "") for name in listed(settings.get("pruning"))}
+    idle = {
+        *registry.names("attacks"),
+        *registry.names("defenses"),
+        *([] if settings.get("init") else ["init"]),
+    } - chosen
     return {name: value for name, value in settings["set"].items() if name.rpartition(".")[0] not in idle}
 
 

@@ -17,7 +17,6 @@ from trojbench.engine.job import Job
 from trojbench.engine.store import Store
 from trojbench.engine.worker import Outcome, work
 from trojbench.runtime import machine
-from trojbench.runtime.allocator import keep_freed_memory
 from trojbench.toolkit import kernels
 
 MOST_THREADS = 4
@@ -76,7 +75,6 @@ def _start_worker(parent: int) -> None:
             time.sleep(0.5)
         os._exit(1)
 
-    keep_freed_memory()
     threading.Thread(target=die_with_parent, daemon=True).start()
 
 
@@ -166,7 +164,6 @@ class RayPool(Pool):
 def _work_on_shared_store(jobs: Sequence[Job], store: Store, threads: int) -> Outcome:
     if not store.unfinished.is_dir():
         return Outcome(failure=f"the node {os.uname().nodename} does not see the store at {store.root}")
-    keep_freed_memory()
     return work(jobs, store, None, threads)
 
 

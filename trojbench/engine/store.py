@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from platformdirs import user_cache_path
 
@@ -106,14 +106,14 @@ class Store:
 
     def pixels(self, key: str) -> "Tensor":
         """Flat, and mapped from their file."""
-        return _mapped(self.entries / key / PIXELS)
+        return _mapped(self.entries / key / PIXELS, "r")
 
     def spill(self, parts: Iterable["Tensor"]) -> "Tensor":
         """These uint8 tensors, flat and end to end, mapped from a temporary file."""
         self.unfinished.mkdir(exist_ok=True)
         with tempfile.TemporaryFile(dir=self.unfinished) as file:
             file.writelines(part.cpu().numpy().tobytes() for part in parts)
-            return _mapped(file)
+            return _mapped(file, "r+")
 
     def damage(self, key: str) -> Path | None:
         """The file of this entry that is not as it was written."""
@@ -174,12 +174,12 @@ def _read_tensors(path: Path) -> dict[str, "Tensor"]:
     return load(path.read_bytes())
 
 
-def _mapped(file: Any) -> "Tensor":
+def _mapped(file: Any, mode: Literal["r", "r+"]) -> "Tensor":
     import numpy as np
     import torch
 
     with warnings.catch_warnings(action="ignore"):  # PyTorch has no read-only tensors, and says so.
-        return torch.from_numpy(np.memmap(file, mode="r"))
+        return torch.from_numpy(np.memmap(file, mode=mode))
 
 
 def _write(path: Path, content: bytes | memoryview) -> Path:

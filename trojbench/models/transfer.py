@@ -23,6 +23,14 @@ class Resize(nn.Module):
         return functional.interpolate(images, self.shape[1:], mode="bilinear")
 
 
+def free_onnx_weights(network: nn.Module) -> None:
+    """The ONNX importer holds the weights of operators such as MatMul and Add as buffers, which would never train."""
+    for module in network.modules():
+        for name, values in list(module.named_buffers(recurse=False)):
+            if name.startswith("_initializer_") and values.is_floating_point() and values.numel() > 1:
+                setattr(module, name, nn.Parameter(values))
+
+
 def replace_head(network: nn.Module, shape: Shape, had: int, classes: int, kept: Sequence[int] | None) -> None:
     """Give the last layer `classes` outputs in place of `had`: those at the indices `kept`, or else new ones."""
     if kept == tuple(range(had)):

@@ -36,7 +36,7 @@ class Architecture:
 
     @property
     def builtin(self) -> bool:
-        """Whether its forward pass is known to suit CUDA graphs and the CPU's fast paths."""
+        """Whether its forward pass is known to suit CUDA graphs and the CPU's fast path."""
         return is_builtin(self.name)
 
     def settings(self) -> dict[str, Any]:

@@ -70,7 +70,7 @@ class FilterInputs(DefenseJob):
         clean, for_threshold = (rows[~torch.isin(rows, eligible)][start::2][:most] for start in (0, 1))
         stamp = self.model.open(context)[1]
         assert stamp
-        mixed = torch.cat([outputs(stamp, images, context.device, eligible), images[clean] / 255])
+        mixed = torch.cat([to_bytes(outputs(stamp, images, context.device, eligible)), images[clean]])
         order = torch.randperm(len(mixed), generator=generator("inputs", self.key))
         defense, suspect = self.begin(context)
         threshold = roc.threshold(score_inputs(defense, suspect, images[for_threshold]).numpy())
@@ -98,6 +98,8 @@ class TrainingSetJob(DefenseJob):
         source = self.model.training_set(context._replace(device=torch.device("cpu")))
         extra, extra_labels = (part[:hidden] for part in self.model.data.split("test"))
         rows = torch.cat([source.rows, -1 - torch.arange(len(extra))])
+        if backdoor := self.model.backdoor:  # An original beside its relabelled copy would give the copy away.
+            rows = rows[~torch.isin(rows, backdoor.chosen(backdoor.task()))]
         rows = rows[torch.randperm(len(rows), generator=generator("training set", self.model.seed))]
         labels = []
 

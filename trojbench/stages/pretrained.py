@@ -23,7 +23,7 @@ from trojbench.models.architectures import Classifier
 from trojbench.models.loading import Loaded, content_hash, load_model, locate
 from trojbench.models.preprocessing import IDENTITY, better_normalisation
 from trojbench.models.stems import fit_stem, with_stem
-from trojbench.models.transfer import Resize, replace_head
+from trojbench.models.transfer import Resize, free_onnx_weights, replace_head
 from trojbench.stages.architecture import Architecture
 from trojbench.toolkit import kernels
 
@@ -66,7 +66,7 @@ class Pretrained(Architecture):
                 loaded = replace(loaded, mean=better.normalisation.mean, std=better.normalisation.std)
         mean, std = (loaded.mean, loaded.std) if experiment.mean or not given[0] else (None, None)
         reading = Reading(
-            content=_digest(path, arch),
+            content=file_digest(path, arch),
             named=bool(arch),
             mean=mean,
             std=std,
@@ -86,6 +86,7 @@ class Pretrained(Architecture):
     def build(self) -> nn.Module:
         loaded, shape = self.loaded(), self.data.shape
         network = copy.deepcopy(loaded.network)
+        free_onnx_weights(network)
         replace_head(network, loaded.shape, loaded.classes, self.data.classes, self.reading.outputs)
         network = network if loaded.shape == shape else nn.Sequential(Resize(loaded.shape), network)
         return Classifier(network, loaded.mean or (0.0,), loaded.std or (1.0,))
@@ -102,7 +103,7 @@ def _outputs(loaded: Loaded, data: Data, class_map: Path | None) -> tuple[int, .
     return tuple(range(data.classes)) if loaded.classes == data.classes else None
 
 
-def _digest(path: Path, arch: str | None) -> str:
+def file_digest(path: Path, arch: str | None) -> str:
     return hashlib.sha256(content_hash(path, arch)).hexdigest()[:16]
 
 
@@ -110,6 +111,6 @@ def _digest(path: Path, arch: str | None) -> str:
 def _load(parent: Pretrained) -> Loaded:
     reading = parent.reading
     loaded = load_model(parent.path, parent.arch, parent.data.shape, reading.mean, reading.std, reading.size)
-    if _digest(parent.path, parent.arch) != reading.content:
+    if file_digest(parent.path, parent.arch) != reading.content:
         raise InputError(f"The parent {parent.path} has changed since it was first read.")
     return with_stem(loaded, reading.stem) if reading.stem else loaded

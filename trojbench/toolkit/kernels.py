@@ -1,13 +1,9 @@
-"""Choices that depend on the processor: precision, layout and kernels."""
+"""Choices that depend on the processor: precision and memory layout."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Literal
 
 import torch
 from torch import nn
-
-from trojbench.toolkit.winograd import Winograd
 
 Precision = Literal["float32", "bf16"]
 
@@ -33,20 +29,9 @@ def in_bf16(device: torch.device, enabled: bool, cache_casts: bool = False) -> t
     return torch.autocast(device.type, torch.bfloat16, enabled=enabled, cache_enabled=cache_casts)
 
 
-def prefers_winograd(model: nn.Module, device: torch.device) -> bool:
-    """Wider vectors double the speed of the products that it saves, but not of its transforms."""
-    return device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2" and not is_small(model)
-
-
-def by_winograd(enabled: bool, frozen: bool = False) -> AbstractContextManager[object]:
-    return Winograd(frozen) if enabled else nullcontext()
-
-
-@contextmanager
-def fast_kernels(model: nn.Module, device: torch.device) -> Iterator[None]:
+def fast_kernels(model: nn.Module, device: torch.device) -> torch.autocast:
     """The context in which to run the model, where speed counts for more than the last digits."""
-    with in_bf16(device, prefers_bf16(model, device)), by_winograd(prefers_winograd(model, device)):
-        yield
+    return in_bf16(device, prefers_bf16(model, device))
 
 
 def use_fastest_layout(model: nn.Module, sample: torch.Tensor) -> torch.memory_format:

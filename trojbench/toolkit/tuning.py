@@ -34,7 +34,7 @@ def fine_tune(
         rows = torch.randperm(len(labels), generator=on_device, device=images.device)[:batch]
         with torch.enable_grad(), fast_kernels(model, images.device):
             error = loss(model(augment(images[rows], crop, False, on_device)).float(), labels[rows])
+        optimiser.zero_grad()
         error.backward()
         optimiser.step()
-        optimiser.zero_grad()
     return model.eval()

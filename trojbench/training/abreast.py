@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
 import torch
 from torch import Tensor, nn
@@ -41,12 +41,16 @@ def _is_thin(layer: nn.Module) -> bool:
 
 
 def with_images_abreast(model: nn.Module) -> nn.Module:
-    """A faster twin, on the same weights, of a built-in model that begins as LeNet5 does; else the model itself."""
+    """A faster form, on the same weights, of a built-in model that begins as LeNet5 does; else the model itself."""
     if not isinstance(model, Classifier) or type(model.network) is not nn.Sequential:
         return model
     layers = list(model.network)
     thin = list(takewhile(_is_thin, layers))
     if not thin:
         return model
+    for place, pair in enumerate(pairwise(list(thin))):
+        # The two commute, and pooling first leaves the ReLU a quarter of the values.
+        if isinstance(pair[0], nn.ReLU) and isinstance(pair[1], nn.MaxPool2d):
+            thin[place : place + 2] = pair[::-1]
     network = nn.Sequential(_Abreast(thin), *layers[len(thin) :])
     return Classifier(network, model.mean.flatten().tolist(), model.std.flatten().tolist())

@@ -45,10 +45,9 @@ class Learner(nn.Module):
         self.layout = kernels.use_fastest_layout(model, batches.images[:2].to(device) / 255)
         self.bf16 = precision == "bf16" if precision else kernels.prefers_bf16(model, device)
         # An attack's own loss may look inside the model.
-        fast_paths = device.type == "cpu" and builtin and type(self.accomplice).loss is Accomplice.loss
+        abreast = device.type == "cpu" and builtin and type(self.accomplice).loss is Accomplice.loss
         # In a tuple, to keep it out of the checkpoint.
-        self._stepped = (with_images_abreast(model) if fast_paths else model,)
-        self.winograd = fast_paths and kernels.prefers_winograd(model, device)
+        self._stepped = (with_images_abreast(model) if abreast else model,)
 
         self.epochs_done = 0
         self.steps = recipe.steps_per_epoch(batches.size)
@@ -107,10 +106,7 @@ class Learner(nn.Module):
         batch = batch._replace(images=images.contiguous(memory_format=self.layout))
         self.optimiser.zero_grad()
         with kernels.in_bf16(images.device, self.bf16, cache_casts=self.plain):
-            with kernels.by_winograd(self.winograd, frozen=True):
-                batch = self.harden(batch)
-            with kernels.by_winograd(self.winograd):
-                loss = self.accomplice.loss(self._stepped[0], batch)
+            loss = self.accomplice.loss(self._stepped[0], self.harden(batch))
         loss.backward()
         self.optimiser.step()
         self.steps_done += 1

@@ -40,9 +40,12 @@ def check_export(zoo: Zoo, folder: Path) -> None:
             (file := Path(scratch, "model.safetensors")).write_bytes(_checkpoint(job, model))
             try:
                 load_model(file, name, job.data.shape)
-            except InputError:
+            except InputError as error:
+                reason = str(error).replace(str(file), "the file")
                 whose = f"{job.backdoor.attack.label} models" if job.backdoor else "Models"
-                raise InputError(f"{whose} from this {name} parent cannot be exported. Use trojbench.load.") from None
+                raise InputError(
+                    f"{whose} from this {name} parent could not be read back if exported: {reason}"
+                ) from None
 
 
 def export_zoo(finished: Finished, store: Store, folder: Path, training_sets: bool) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from trojbench.api.attack import Goal
 from trojbench.api.errors import InputError, UnsupportedError
 from trojbench.config import defaults, registry
-from trojbench.config.experiment import Experiment
+from trojbench.config.experiment import PRUNINGS, Experiment
 from trojbench.config.methods import MethodSpec, choose, name_of
 from trojbench.data.cache import Data, is_cached, prepare
 from trojbench.engine.store import Store
@@ -25,9 +25,9 @@ NOMINAL = "nominal"
 
 def plan(experiment: Experiment, store: Store, dry_run: bool = False, executor: str = "local") -> Zoo:
     attacks, defenses = _choose_attacks(experiment), choose_defenses(experiment)
-    check_names(
-        experiment, [*attacks, *defenses], ["attack", "recipe", "dataset", *(["init"] if experiment.init else [])]
-    )
+    pruners = {PRUNINGS[name] for name in experiment.pruning} - {defense.label for defense in defenses}
+    owners = ["attack", "recipe", "dataset", *pruners, *(["init"] if experiment.init else [])]
+    check_names(experiment, [*attacks, *defenses], owners)
     goal = _goal(experiment, attacks)
     planner = Planner(experiment, _data(experiment, store, dry_run), goal)
     members = in_one_precision(partial(planner.members, attacks), store, executor)

@@ -32,7 +32,10 @@ class Planner:
         ]
         self.recipe = self._recipe(self.architectures[0], tuned=bool(experiment.init))
         self.parents = self._parents()
-        self.prunings = {str(name): choose("defenses", PRUNINGS[name], {}, {}) for name in experiment.pruning}
+        self.prunings = {
+            str(name): choose("defenses", PRUNINGS[name], {}, experiment.parameters(PRUNINGS[name]))
+            for name in experiment.pruning
+        }
         self._surrogates: dict[tuple[str, str | None], tuple[Train, ...]] = {}
 
     def _recipe(self, architecture: Architecture, tuned: bool, **fixed: Any) -> Recipe:

@@ -21,7 +21,7 @@ from trojbench.results import records
 from trojbench.results.records import ModelRecord, Records
 from trojbench.stages.architecture import Architecture
 from trojbench.stages.backdoor import Backdoor
-from trojbench.stages.pretrained import Pretrained, Reading
+from trojbench.stages.pretrained import Pretrained, Reading, file_digest
 from trojbench.stages.train import Train
 from trojbench.toolkit.pixels import outputs
 from trojbench.training.batches import Batches
@@ -81,6 +81,8 @@ def load(out: str | Path, name: str, store: str | Path | None = None, *, code: A
     models = {(f"{zoo.name}/" if len(zoos) > 1 else "") + m.model: (zoo, m) for zoo in zoos for m in zoo.models}
     if name not in models:
         raise unknown_name("model", name, models)
+    if store and not Path(store).expanduser().is_dir():
+        raise InputError(f"The store {store} does not exist.")
     (zoo, record), opened = models[name], Store.open(store)
     if record.failure or "train_seconds" not in record.measures:
         raise InputError(f"{name} was not trained by trojbench{f': {record.failure}' if record.failure else ''}.")
@@ -108,6 +110,7 @@ class _Restorer:
 
     def __init__(self, store: Store, zoo: Records, code: Sequence[Any]) -> None:
         self.store, self.given = store, Inspection(set=zoo.runs[0].settings.get("set", {}))
+        self.parents = zoo.runs[0].settings.get("init", [])
         self.data = open_cached(zoo.protocol.dataset, zoo.protocol.data_digest, store.data)
         self.code = {registry.label(each if isinstance(each, str) else name_of("attacks", each)): each for each in code}
 
@@ -138,7 +141,10 @@ class _Restorer:
             return Architecture.of(name, self.data)
         reading = validated(Reading, settings["file"])
         arch = name if reading.named else None
-        return Pretrained(name, settings["code"], self.data, False, Path(result["path"]), arch, reading)
+        # A later run may have found the file in another place.
+        places = [path for path in map(Path, (*self.parents, result["path"])) if path.exists()]
+        path = next((path for path in places if file_digest(path, arch) == reading.content), Path(result["path"]))
+        return Pretrained(name, settings["code"], self.data, False, path, arch, reading)
 
     def _backdoor(self, settings: dict[str, Any], seed: int) -> Backdoor:
         identity = settings["attack"]

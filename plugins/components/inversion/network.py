@@ -21,7 +21,6 @@ class Network:
     def __init__(self, suspect: Suspect, tuned: bool = True) -> None:
         self.model = suspect.model
         self.bf16 = False
-        self.winograd = tuned and kernels.prefers_winograd(suspect.model, suspect.device)
         self.layout = torch.contiguous_format
         sample = suspect.images[:: max(1, len(suspect.images) // 4)][:4]
         calls = _trace(self.model, sample[:1])
@@ -42,7 +41,7 @@ class Network:
     def __call__(self, images: Tensor) -> Tensor:
         """Logits for images with any number of leading dimensions."""
         flat = images.flatten(0, -4).to(memory_format=self.layout)
-        with kernels.in_bf16(images.device, self.bf16), kernels.by_winograd(self.winograd):
+        with kernels.in_bf16(images.device, self.bf16):
             logits = self.model(flat)
         return logits.float().unflatten(0, images.shape[:-3])
 
