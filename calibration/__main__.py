@@ -26,8 +26,8 @@ from trojbench.workflows.scanning.thresholds import Thresholds
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "calibration" / "results"
-RATE = 0.03
-"""Of false positives on the fitting part. It leaves room under 5% for kinds of model that are new."""
+RATE = 0.02
+"""Of false positives on the fitting part. New networks have had up to three times as many."""
 LEADERBOARDS = ("mnist5k-all", "topo-mnist-lenet5", "cifar10-resnet9", "cifar10-resnet18")
 
 

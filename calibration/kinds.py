@@ -11,7 +11,7 @@ from trojbench.toolkit.seeds import derive_seed
 Part = Literal["fit", "held-out"]
 DATA = ("mnist", "cifar10", "gtsrb", "fashion-mnist")
 OPTIMISERS = ("adam", "adamw", "sgd", "rmsprop")
-CHEAP_NETWORKS = ("mlp", "deep_mlp", "tanh_mlp", "layernorm_mlp", "lenet5")
+CHEAP_NETWORKS = ("mlp", "deep_mlp", "tanh_mlp", "layernorm_mlp", "narrow_mlp", "mish_mlp", "lenet5")
 """These can afford the longest training."""
 
 
@@ -30,8 +30,10 @@ GROUPS: dict[Part, list[Group]] = {
         Group(("mlp", "lenet5", "vgg6", "resnet8", "vit"), 7, 4, DATA[:3], OPTIMISERS[:3]),
         Group(("deep_mlp", "dropout_cnn", "strided_resnet", "coarse_vit"), 8, 5),
         Group(("tanh_mlp", "strided_cnn", "preact_resnet", "shallow_vit"), 7, 2),
+        Group(("layernorm_mlp", "elu_cnn", "bottleneck_resnet", "hybrid_vit"), 7, 3),
+        Group(("narrow_mlp", "max_pooled_cnn", "se_resnet", "gated_vit"), 7, 3),
     ],
-    "held-out": [Group(("layernorm_mlp", "elu_cnn", "bottleneck_resnet", "hybrid_vit"), 7, 3)],
+    "held-out": [Group(("mish_mlp", "dilated_cnn", "silu_resnet", "scaled_vit"), 7, 3)],
 }
 """A held-out group that has had a part in any choice must move to "fit", and new networks must take its place."""
 

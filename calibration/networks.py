@@ -143,6 +143,73 @@ def hybrid_vit(shape: Shape, classes: int) -> nn.Module:
     return nn.Sequential(*stem, nn.ZeroPad2d((0, missing, 0, missing)), blocks)
 
 
+def narrow_mlp(shape: Shape, classes: int) -> nn.Module:
+    hidden = [nn.Dropout(0.1), nn.Linear(math.prod(shape), 96), nn.PReLU(), nn.Linear(96, 48), nn.PReLU()]
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(48, classes))
+
+
+def max_pooled_cnn(shape: Shape, classes: int) -> nn.Module:
+    """BatchNorm, and each channel's maximum at the end."""
+    stem = [nn.Conv2d(shape[0], 16, 5, 2, 2), nn.BatchNorm2d(16), nn.ReLU()]
+    features = [*stem, *_stage(16, 24), nn.MaxPool2d(2), *_stage(24, 48), nn.AdaptiveMaxPool2d(1)]
+    return nn.Sequential(*features, nn.Flatten(), nn.Linear(48, classes))
+
+
+def se_resnet(shape: Shape, classes: int) -> nn.Module:
+    """Blocks with squeeze and excitation, after a strided stem."""
+    from timm.layers import SEModule
+    from timm.models.resnet import BasicBlock, downsample_conv
+
+    blocks = [
+        BasicBlock(inputs, outputs, 2, downsample_conv(inputs, outputs, 1, 2), attn_layer=SEModule)
+        for inputs, outputs in pairwise((16, 32, 48))
+    ]
+    stem = [nn.Conv2d(shape[0], 16, 3, 2, 1), nn.BatchNorm2d(16), nn.ReLU()]
+    return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(48, classes))
+
+
+def gated_vit(shape: Shape, classes: int) -> nn.Module:
+    """Sixteen large patches, normalised queries and keys, and gated MLPs."""
+    from timm.layers import SwiGLU
+    from timm.models.vision_transformer import VisionTransformer
+
+    options: dict[str, Any] = {"embed_dim": 48, "depth": 2, "num_heads": 2, "mlp_ratio": 1, "qk_norm": True}
+    return VisionTransformer(shape[1:], shape[1] // 4, shape[0], classes, "avg", mlp_layer=SwiGLU, **options)
+
+
+def mish_mlp(shape: Shape, classes: int) -> nn.Module:
+    first = [nn.Linear(math.prod(shape), 112), nn.Mish(), nn.BatchNorm1d(112)]
+    return nn.Sequential(nn.Flatten(), *first, nn.Linear(112, 112), nn.Mish(), nn.Linear(112, classes))
+
+
+def dilated_cnn(shape: Shape, classes: int) -> nn.Module:
+    """BatchNorm, a dilated layer, and a 2x2 map at the end."""
+    stem = [nn.Conv2d(shape[0], 16, 4, 2, 1), nn.BatchNorm2d(16), nn.ReLU()]
+    dilated = [nn.Conv2d(16, 32, 3, 2, 2, dilation=2), nn.BatchNorm2d(32), nn.ReLU()]
+    head = [nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(4 * 32, classes)]
+    return nn.Sequential(*stem, *dilated, *_stage(32, 32), *head)
+
+
+def silu_resnet(shape: Shape, classes: int) -> nn.Module:
+    """SiLU, and shortcuts that pool before they project, as in ResNet-D."""
+    from timm.models.resnet import BasicBlock, downsample_avg
+
+    blocks = [
+        BasicBlock(inputs, outputs, 2, downsample_avg(inputs, outputs, 1, 2), act_layer=nn.SiLU)
+        for inputs, outputs in pairwise((16, 24, 48))
+    ]
+    stem = [nn.Conv2d(shape[0], 16, 3, 2, 1), nn.BatchNorm2d(16), nn.SiLU()]
+    return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(48, classes))
+
+
+def scaled_vit(shape: Shape, classes: int) -> nn.Module:
+    """Sixteen large patches, LayerScale and four heads."""
+    from timm.models.vision_transformer import VisionTransformer
+
+    options: dict[str, Any] = {"embed_dim": 64, "depth": 2, "num_heads": 4, "mlp_ratio": 1, "init_values": 0.5}
+    return VisionTransformer(shape[1:], shape[1] // 4, shape[0], classes, pre_norm=True, **options)
+
+
 def _stage(inputs: int, outputs: int) -> list[nn.Module]:
     return [nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU()]
 
@@ -150,10 +217,10 @@ def _stage(inputs: int, outputs: int) -> list[nn.Module]:
 NETWORKS: dict[str, Callable[[Shape, int], nn.Module]] = {
     build.__name__: build
     for family in (
-        (mlp, deep_mlp, tanh_mlp, layernorm_mlp),
-        (lenet5, vgg6, dropout_cnn, strided_cnn, elu_cnn),
-        (resnet8, strided_resnet, preact_resnet, bottleneck_resnet),
-        (vit, coarse_vit, shallow_vit, hybrid_vit),
+        (mlp, deep_mlp, tanh_mlp, layernorm_mlp, narrow_mlp, mish_mlp),
+        (lenet5, vgg6, dropout_cnn, strided_cnn, elu_cnn, max_pooled_cnn, dilated_cnn),
+        (resnet8, strided_resnet, preact_resnet, bottleneck_resnet, se_resnet, silu_resnet),
+        (vit, coarse_vit, shallow_vit, hybrid_vit, gated_vit, scaled_vit),
     )
     for build in family
 }

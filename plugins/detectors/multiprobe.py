@@ -20,7 +20,7 @@ class Norm(NamedTuple):
     """How a probe does on clean models."""
 
     strength: float
-    """That of a typical class."""
+    """What is expected of a class that has no rivals to go by."""
     excess: float
     """Few of them have a class that exceeds what is expected of it by more."""
     novelty: float = 1
@@ -28,17 +28,18 @@ class Norm(NamedTuple):
 
 
 NORMS = {
-    "patch": Norm(0.89, 1.6, novelty=1),
-    "blend": Norm(0.1, 1.5, novelty=1),
-    "faint": Norm(0.8, 1.4, novelty=0),
-    "stripes": Norm(0.28, 1.2, novelty=0),
-    "warp": Norm(0.17, 1.6, novelty=1),
+    "patch": Norm(1.2, 1.5, novelty=1),
+    "blend": Norm(0.4, 1.4, novelty=1),
+    "faint": Norm(1.1, 1.6, novelty=0),
+    "stripes": Norm(0.6, 1.1, novelty=0),
+    "warp": Norm(0.5, 1.5, novelty=1),
 }
-"""Rounded from the models in calibration/results/fit.csv."""
+"""Chosen on the models in calibration/results/fit.csv."""
 MASK_EXCESS = 0.6
 RIVALS = 7
 PRIOR_RIVALS = 3
 """The usual strength counts as much as this many rivals."""
+FRAGILITY_WEIGHT = 0.5
 FLOOR = 0.3
 """Keeps ratios among triggers that do next to nothing from counting."""
 LEAST_GAIN = 0.01
@@ -81,7 +82,9 @@ class MultiProbe(GradientDefense):
         if not any(gains.own.nan_to_num().max() > LEAST_GAIN for gains in found.values()):
             return replace(progress, inconclusive="the time ran out" if unfinished else "no trigger moved the outputs")
 
-        scores = {name: judge(name, gains) for name, gains in found.items()}
+        # In some clean models any faint pattern moves every class far, and more is then expected of every trigger.
+        fragility = float(log_gains(found["faint"].own).mean()) if "faint" in found else 0
+        scores = {name: judge(name, gains, fragility) for name, gains in found.items()}
         per_class = suspect.images.new_full((suspect.classes,), min(float(row.min()) for row in scores.values()))
         for name, gains in found.items():
             per_class.scatter_reduce_(0, gains.goals.targets, scores[name], "amax")
@@ -100,11 +103,12 @@ class MultiProbe(GradientDefense):
         )
 
 
-def judge(name: str, gains: Gains) -> Tensor:
+def judge(name: str, gains: Gains, fragility: float) -> Tensor:
     """A logarithm for each trigger, which few clean models take above 0."""
     if gains.sizes is not None:
-        return smallness(gains.sizes)
-    return suspicion(strengths(gains, NORMS[name].novelty), NORMS[name])
+        # A mask is also small if the model gives its class anyway, and it then flips few images.
+        return smallness(gains.sizes) + 2 * gains.flipped.nanmean(1).clamp(min=0.01).log()
+    return suspicion(strengths(gains, NORMS[name].novelty) - FRAGILITY_WEIGHT * fragility, NORMS[name])
 
 
 def smallness(sizes: Tensor) -> Tensor:
@@ -118,9 +122,12 @@ def smallness(sizes: Tensor) -> Tensor:
 
 def strengths(gains: Gains, novelty: float) -> Tensor:
     """For each trigger, a logarithm that is high if it gains much, little of it in the twin, and by unusual neurons."""
-    # A cubic mean over the sources, so that a trigger that works on one of them still shows.
-    own, twin = (table.clamp(min=0).pow(3).nanmean(1).pow(1 / 3) for table in (gains.own, gains.twin))
-    return ((own + FLOOR) / (twin + FLOOR)).log() + novelty * (gains.novelty + FLOOR).log().mean(1)
+    return log_gains(gains.own) - log_gains(gains.twin) + novelty * (gains.novelty + FLOOR).log().mean(1)
+
+
+def log_gains(table: Tensor) -> Tensor:
+    """Of a cubic mean over the sources, so that a trigger that works on one of them still shows."""
+    return (table.clamp(min=0).pow(3).nanmean(1).pow(1 / 3) + FLOOR).log()
 
 
 def suspicion(strengths: Tensor, norm: Norm) -> Tensor:
