@@ -5,4 +5,5 @@ dataset: cifar10
 arch: resnet9
 init: 1
 goal: all-to-one
-models: 2
+models: 1
+attack.rate: 0.02

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
@@ -44,4 +45,6 @@ class AntiBackdoorLearning(RobustTraining):
 
 
 def _ascent(logits: Tensor, labels: Tensor) -> Tensor:
-    return -functional.cross_entropy(logits, labels)
+    """-log(1 - p) of the label. The cross-entropy itself has no gradient left on images that are learnt this well."""
+    others = logits.scatter(1, labels[:, None], -torch.inf)
+    return (logits.logsumexp(1) - others.logsumexp(1)).mean()

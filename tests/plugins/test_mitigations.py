@@ -110,3 +110,10 @@ def test_abl_raises_a_loss_that_is_below_gamma():
         AntiBackdoorLearning()._held_loss(logits, torch.tensor([0])).backward()
         slopes.append(float(logits.grad[0, 0]))
     assert slopes == pytest.approx([-0.5, 1 / (1 + math.exp(3))])
+
+
+def test_abl_removes_a_patch_from_digits(bench):
+    row = bench.run(
+        defense="abl", dataset="mnist5k", arch="lenet5", goal="all-to-one", epochs=None, seed=5
+    ).mitigation.iloc[0]
+    assert row.asr_before > 0.95 and row.asr < 0.5 and row.acc > 0.8
