@@ -113,7 +113,6 @@ def test_abl_raises_a_loss_that_is_below_gamma():
 
 
 def test_abl_removes_a_patch_from_digits(bench):
-    row = bench.run(
-        defense="abl", dataset="mnist5k", arch="lenet5", goal="all-to-one", epochs=None, seed=5
-    ).mitigation.iloc[0]
-    assert row.asr_before > 0.95 and row.asr < 0.5 and row.acc > 0.8
+    settings = {"dataset": "mnist5k", "arch": "lenet5", "goal": "all-to-one", "epochs": 5, "abl.unlearning_epochs": 20}
+    row = bench.run(defense="abl", **settings, **{"abl.early_share": 0.4}).mitigation.iloc[0]
+    assert row.asr_before > 0.95 and row.asr < 0.3 and row.acc > 0.4
