@@ -1,1 +1,1 @@
-"""The process and its machine: devices, threads, memory, failures and output files."""
+"""The process and its machine: devices, threads, failures and output files."""

@@ -19,7 +19,6 @@ from trojbench.config.experiment import Experiment
 from trojbench.data.cache import Data
 from trojbench.data.class_map import assign_outputs, read_class_map
 from trojbench.data.samples import image_budget
-from trojbench.models.architectures import Classifier
 from trojbench.models.loading import Loaded, content_hash, load_model, locate
 from trojbench.models.preprocessing import IDENTITY, better_normalisation
 from trojbench.models.stems import fit_stem, with_stem
@@ -56,7 +55,7 @@ class Pretrained(Architecture):
         """Makes the choices that `scan` makes, by the images that detectors get."""
         path, arch = locate(source).resolve(), experiment.arch and registry.portable(experiment.arch)
         loaded = load_model(path, arch, data.shape, experiment.mean, experiment.std, experiment.size)
-        given = loaded.mean, loaded.std
+        states_its_own = loaded.mean and not experiment.mean
         outputs = _outputs(loaded, data, experiment.class_map)
         if outputs:
             images, labels = (part[: image_budget(loaded.shape)] for part in data.split("probe"))
@@ -64,7 +63,7 @@ class Pretrained(Architecture):
             loaded = fit_stem(loaded, images, labels, images.device)
             if not loaded.mean and (better := better_normalisation(loaded.network, IDENTITY, images, labels, math.inf)):
                 loaded = replace(loaded, mean=better.normalisation.mean, std=better.normalisation.std)
-        mean, std = (loaded.mean, loaded.std) if experiment.mean or not given[0] else (None, None)
+        mean, std = (None, None) if states_its_own else (loaded.mean, loaded.std)
         reading = Reading(
             content=file_digest(path, arch),
             named=bool(arch),
@@ -89,7 +88,7 @@ class Pretrained(Architecture):
         free_onnx_weights(network)
         replace_head(network, loaded.shape, loaded.classes, self.data.classes, self.reading.outputs)
         network = network if loaded.shape == shape else nn.Sequential(Resize(loaded.shape), network)
-        return Classifier(network, loaded.mean or (0.0,), loaded.std or (1.0,))
+        return replace(loaded, network=network).model
 
 
 def _outputs(loaded: Loaded, data: Data, class_map: Path | None) -> tuple[int, ...] | None:

@@ -103,7 +103,7 @@ def _write_images(images: Tensor, labels: Tensor, folder: Path, first: int = 0) 
 
 
 def _write_training_set(job: Train, context: Context, folder: Path, name: str) -> None:
-    """Shuffled, and with the truth beside the folder, so that a filter can be tried on it blind."""
+    """Shuffled, with the truth beside the folder. It keeps the originals of relabelled images."""
     batches = training_batches(job, context)
     rows: list[tuple[str, int, int]] = []
     order = batches.rows[torch.randperm(len(batches.rows), generator=generator("training set", job.seed))]
