@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from trojbench.workflows.scan import scan
     from trojbench.workflows.victim import load
 
+    __version__: str
+
 # Threads that spin while they wait take several times the CPU on a busy machine. OpenMP reads this as PyTorch loads.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
@@ -68,6 +70,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("trojbench")
     # Imported on first use, so that `trojbench --help` does not wait for torch.
     for module, names in _HOMES.items():
         if name in names:

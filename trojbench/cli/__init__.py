@@ -1,11 +1,14 @@
 """The command line. Commands import their work lazily, so that `--help` answers at once."""
 
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Annotated
 
 import typer
 
+import trojbench
 from trojbench.api.errors import InputError
 from trojbench.cli import audit, benchmark, catalogue, repair, scan, store
 from trojbench.cli.options import BAD_INPUT, JOBS_FAILED
@@ -33,7 +36,24 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "store": store.store,
 }
 for name, command in COMMANDS.items():
-    app.command(name)(exits_as_errors()(command))
+    # Given outright, or the list of commands would cut each sentence short.
+    summary = re.split(r"(?<=\.)\s", command.__doc__ or "")[0]
+    app.command(name, short_help=summary)(exits_as_errors()(command))
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"trojbench {trojbench.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -16,10 +16,16 @@ LISTED_FILES = 10
 
 
 def audit(
-    folder: Annotated[Path, Argument(metavar="FOLDER", help="Training images, a folder for each class.")],
+    folder: Annotated[
+        Path, Argument(metavar="FOLDER", help="The training images to audit, with a folder for each class.")
+    ],
     model: Annotated[
         str | None,
-        Option("--model", metavar="MODEL", help="A model that was trained on them. Else a small one is trained."),
+        Option(
+            "--model",
+            metavar="MODEL",
+            help="A model that was trained on these images. Without it, a small one is trained.",
+        ),
     ] = None,
     arch: options.FileArch = None,
     mean: options.Mean = None,
@@ -27,13 +33,34 @@ def audit(
     size: options.Size = None,
     class_map: options.ClassMap = None,
     clean: Annotated[
-        Path | None, Option(metavar="FOLDER", help="Trusted images of the same classes, which some filters need.")
+        Path | None,
+        Option(metavar="FOLDER", help="A folder of trusted images of the same classes, which some filters need."),
     ] = None,
-    defense: Annotated[str | None, Option(metavar="D", help="The data filter.  [default: transplant]")] = None,
-    settings: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="As in spectre.alpha=2.")] = None,
-    epochs: Annotated[int | None, Option(min=1, max=10_000, metavar="N", help="Of training, without --model.")] = None,
-    seed: Annotated[int, Option(min=0, max=2**32 - 1, metavar="N", help="Seeds the training and the filter.")] = 0,
-    out: Annotated[Path | None, Option(metavar="DIR", help="For images.csv and report.html.")] = None,
+    defense: Annotated[
+        str | None, Option(metavar="D", help="The data filter that scores the images. [default: transplant]")
+    ] = None,
+    settings: Annotated[
+        list[str] | None,
+        Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="Change a parameter of the filter, as in spectre.alpha=2. Repeat it for more.",
+        ),
+    ] = None,
+    epochs: Annotated[
+        int | None,
+        Option(min=1, max=10_000, metavar="N", help="Without --model, train the small model for this many epochs."),
+    ] = None,
+    seed: Annotated[
+        int,
+        Option(
+            min=0, max=2**32 - 1, metavar="N", help="The seed of the random choices in the training and the filter."
+        ),
+    ] = 0,
+    out: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Write every image's score (images.csv) and report.html to this folder."),
+    ] = None,
 ) -> None:
     """Look for poison in a training folder. Exits with 0 (nothing found), 3 (suspicious) or 4 (inconclusive)."""
     arguments = dict(locals())

@@ -12,32 +12,89 @@ RESULTS = Path("results")
 
 
 def run(
-    attack: Annotated[list[str] | None, Option(metavar="A[,B]", help="Names, module:Class or file.py:Class.")] = None,
+    attack: Annotated[
+        list[str] | None,
+        Option(
+            metavar="A[,B]",
+            help="The attacks to run, each a name from `trojbench list`, module:Class or file.py:Class.",
+        ),
+    ] = None,
     defense: options.Defenses = None,
-    dataset: Annotated[str | None, Option(metavar="NAME|FOLDER", help="[default: mnist5k]")] = None,
+    dataset: Annotated[
+        str | None,
+        Option(
+            metavar="NAME|FOLDER",
+            help="The images to train on: a data set from `trojbench list`, or a folder that holds a folder for each "
+            "class. [default: mnist5k]",
+        ),
+    ] = None,
     data_dir: options.DataDir = None,
     arch: Annotated[
-        str | None, Option(metavar="NAME", help="resnet9, a timm name or file.py:factory. [default: lenet5]")
+        str | None,
+        Option(
+            metavar="NAME",
+            help="The architecture to train: a built-in name such as resnet9, a timm name, or file.py:factory. "
+            "[default: lenet5]",
+        ),
     ] = None,
     init: Annotated[
-        list[str] | None, Option(metavar="N|MODEL[,MODEL]", help="Fine-tune from these parents, or from N new ones.")
+        list[str] | None,
+        Option(
+            metavar="N|MODEL[,MODEL]",
+            help="Fine-tune every model from one of these pretrained models, instead of training it from scratch. A "
+            "number N first trains that many.",
+        ),
     ] = None,
     mean: options.Mean = None,
     std: options.Std = None,
     size: options.Size = None,
     class_map: options.ClassMap = None,
-    training: Annotated[str | None, Option(metavar="standard|pgd", help="[default: standard]")] = None,
-    goal: Annotated[str | None, Option(help="one-to-one, all-to-one or all-to-all. [default: one-to-one]")] = None,
+    training: Annotated[
+        str | None,
+        Option(
+            metavar="standard|pgd",
+            help="Train on the images as they are (standard), or on adversarial examples (pgd). [default: standard]",
+        ),
+    ] = None,
+    goal: Annotated[
+        str | None,
+        Option(
+            "--goal",
+            metavar="GOAL",
+            help="What the trigger does: one-to-one sends one class to a target class, all-to-one sends every class "
+            "there, and all-to-all sends each class to the next. [default: one-to-one]",
+        ),
+    ] = None,
     models: options.Models = None,
     epochs: options.Epochs = None,
     seed: options.Seed = None,
     assignments: options.Assignments = None,
-    config: Annotated[Path | None, Option(metavar="FILE", help="YAML settings, which the options override.")] = None,
-    pruning: Annotated[list[str] | None, Option(metavar="layer,global,fine", help="Also draw pruning curves.")] = None,
+    config: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Read settings from this YAML file. Options on the command line override it."),
+    ] = None,
+    pruning: Annotated[
+        list[str] | None,
+        Option(
+            metavar="layer,global,fine",
+            help="Also plot accuracy and attack success as these kinds of pruning remove more of each model.",
+        ),
+    ] = None,
     analysis: options.Analyses = None,
-    export: Annotated[Path | None, Option(metavar="DIR", help="Also write the zoo as `evaluate` reads it.")] = None,
+    export: Annotated[
+        Path | None,
+        Option(
+            metavar="DIR",
+            help="Also write the models, their triggers and clean images to this empty folder, for `evaluate`, "
+            "`scan` or other tools.",
+        ),
+    ] = None,
     export_training_sets: Annotated[
-        bool, Option("--export-training-sets", help="With --export, also the poisoned sets, as class folders.")
+        bool,
+        Option(
+            "--export-training-sets",
+            help="With --export, also write each poisoned training set, with a folder for each class.",
+        ),
     ] = False,
     logger: options.Logger = None,
     store: options.StoreDir = None,
@@ -61,7 +118,12 @@ def run(
 
 
 def sweep(
-    suite: Annotated[str, Argument(metavar="SUITE|FILE", help="`trojbench list` names the suites.")],
+    suite: Annotated[
+        str,
+        Argument(
+            metavar="SUITE|FILE", help="The suite to run: a name from `trojbench list`, or a YAML file of your own."
+        ),
+    ],
     data_dir: options.DataDir = None,
     models: options.Models = None,
     epochs: options.Epochs = None,
@@ -82,13 +144,26 @@ def sweep(
 
 
 def evaluate(
-    zoo: Annotated[Path, Argument(metavar="ZOO.csv", help="Or the folder of a NIST TrojAI round.")],
+    zoo: Annotated[
+        Path,
+        Argument(
+            metavar="ZOO.csv",
+            help="A table that lists the models' files and says which are poisoned, or the folder of a NIST TrojAI "
+            "round.",
+        ),
+    ],
     defense: options.Defenses = None,
     arch: Annotated[
         list[str] | None,
-        Option(metavar="ARCH", help="For models that name none. Repeat it to allow several factories."),
+        Option(
+            metavar="ARCH",
+            help="The architecture of the models that name none. Repeat it to allow several file.py:factory functions.",
+        ),
     ] = None,
-    data: Annotated[Path | None, Option(metavar="FOLDER", help="Clean images in class folders.")] = None,
+    data: Annotated[
+        Path | None,
+        Option(metavar="FOLDER", help="A folder of clean images for the detectors, with a folder for each class."),
+    ] = None,
     mean: options.Mean = None,
     std: options.Std = None,
     seed: options.Seed = None,
@@ -100,7 +175,7 @@ def evaluate(
     workers: options.Workers = None,
     dry_run: options.DryRun = False,
 ) -> None:
-    """Test detectors on a labelled zoo that was trained elsewhere."""
+    """Test detectors on models that were trained elsewhere and are known to be clean or poisoned."""
     from trojbench.cli.terminal import Terminal, exit_on_failures
     from trojbench.zoos import Defaults
 
@@ -110,14 +185,17 @@ def evaluate(
 
 
 def leaderboard(
-    folder: Annotated[Path, Argument(metavar="[DIR]", help="Each folder in it holds .jsonl records.")] = Path(
-        "leaderboards"
-    ),
+    folder: Annotated[
+        Path,
+        Argument(
+            metavar="[DIR]", help="The folder of leaderboards. Each folder in it holds one suite's .jsonl records."
+        ),
+    ] = Path("leaderboards"),
     check: Annotated[
-        bool, Option("--check", help="Write nothing; fail if a table disagrees with the records.")
+        bool, Option("--check", help="Write nothing, and fail if a table disagrees with the records.")
     ] = False,
 ) -> None:
-    """Rebuild every table and the page from committed records."""
+    """Rebuild the leaderboards' tables and pages from their records."""
     from trojbench.report.leaderboard import Leaderboard
 
     board = Leaderboard(folder)

@@ -13,8 +13,14 @@ FACTS = ("title", "version", "citation", "goals")
 
 
 def list_methods(
-    name: Annotated[str | None, Argument(metavar="[NAME]", help="Show its parameters, defaults and citation.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    name: Annotated[
+        str | None,
+        Argument(
+            metavar="[NAME]",
+            help="The method whose parameters, defaults and citation to show. `recipe` shows how models are trained.",
+        ),
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the answer as one JSON object.")] = False,
 ) -> None:
     """List the attacks, defenses, data sets and suites, or describe one method."""
     from trojbench.config import registry
@@ -89,12 +95,19 @@ def _as_text(description: dict[str, Any]) -> str:
     for key, field in description["parameters"].items():
         choices = f"  ({' | '.join(field['choices'])})" if field["choices"] else ""
         lines.append(f"  {owner}.{key} = {json.dumps(field['default'])}{choices}")
-        lines += [f"      {field['help']}"] if field["help"] else []
+        lines += [f"      {line}" for line in field["help"].splitlines()]
     return "\n".join(lines)
 
 
 def check(
-    name: Annotated[str, Argument(metavar="NAME", help="Or module:Class or file.py:Class.")],
+    name: Annotated[
+        str,
+        Argument(
+            metavar="NAME",
+            help="The attack, defense or data set to test: a name from `trojbench list`, module:Class or "
+            "file.py:Class.",
+        ),
+    ],
     data_dir: options.DataDir = None,
 ) -> None:
     """Test a plugin's shapes, determinism and reloading, and that it leaves a model untouched."""

@@ -12,29 +12,106 @@ BAD_INPUT, JOBS_FAILED = 2, 4
 """Exit codes."""
 
 Defenses = Annotated[
-    list[str] | None, Option("--defense", metavar="D[,E]", help="Names, module:Class or file.py:Class.")
+    list[str] | None,
+    Option(
+        "--defense",
+        metavar="D[,E]",
+        help="The defenses to test, each a name from `trojbench list`, module:Class or file.py:Class.",
+    ),
 ]
-Analyses = Annotated[list[str] | None, Option("--analysis", metavar="NAME", help="Also study the zoo: topology.")]
-Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="A parameter, as in utt.norm=5.")]
+Analyses = Annotated[
+    list[str] | None,
+    Option("--analysis", metavar="NAME", help="Also run this analysis of the models. The built-in one is topology."),
+]
+Assignments = Annotated[
+    list[str] | None,
+    Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Change a parameter, as in utt.norm=5. Repeat it for more. `trojbench list NAME` shows a method's "
+        "parameters.",
+    ),
+]
 DataDir = Annotated[
-    Path | None, Option(metavar="DIR", help="Where a named data set's files are; else it is downloaded.")
+    Path | None,
+    Option(metavar="DIR", help="The folder that holds the data set's files. Without it, they are downloaded."),
 ]
-Models = Annotated[int | None, Option(metavar="N", help="Models for each attack, and clean controls. [default: 20]")]
-Epochs = Annotated[int | None, Option(metavar="N", help="[default: the data set's recipe]")]
-Seed = Annotated[int | None, Option(metavar="N", help="[default: 0]")]
-FileArch = Annotated[str | None, Option("--arch", help="The network: a built-in or timm name, or file.py:factory.")]
-Mean = Annotated[str | None, Option(metavar="M,M,M", help="The mean that a model file's input had in training.")]
-Std = Annotated[str | None, Option(metavar="S,S,S", help="The std that it had in training.")]
-Size = Annotated[int | None, Option(metavar="N", min=1, help="Scale a model file's images to this square.")]
-ClassMap = Annotated[Path | None, Option(metavar="FILE", help="A file that maps class names to a model's outputs.")]
-Logger = Annotated[str | None, Option(metavar="csv|tensorboard", help="Also write the training curves, under logs/.")]
+Models = Annotated[
+    int | None,
+    Option(metavar="N", help="Train this many poisoned models for each attack, and as many clean ones. [default: 20]"),
+]
+Epochs = Annotated[
+    int | None, Option(metavar="N", help="Train each model for this many epochs. [default: the data set's recipe]")
+]
+Seed = Annotated[
+    int | None,
+    Option(metavar="N", help="The seed of all random choices. Another seed gives an independent repeat. [default: 0]"),
+]
+FileArch = Annotated[
+    str | None,
+    Option(
+        "--arch",
+        metavar="ARCH",
+        help="The model's architecture, if its file does not say: a built-in or timm name such as resnet18, or "
+        "file.py:factory.",
+    ),
+]
+Mean = Annotated[
+    str | None,
+    Option(
+        metavar="M,M,M",
+        help="The mean of each channel that was subtracted from the images when the model in the file was trained.",
+    ),
+]
+Std = Annotated[
+    str | None,
+    Option(
+        metavar="S,S,S",
+        help="The standard deviation of each channel that the images were divided by in that training. Give it "
+        "with --mean.",
+    ),
+]
+Size = Annotated[
+    int | None, Option(metavar="N", min=1, help="Scale images to N x N pixels before they enter the model.")
+]
+ClassMap = Annotated[
+    Path | None,
+    Option(
+        metavar="FILE",
+        help="A file that says which of the model's outputs each class name stands for, in lines such as cat,3.",
+    ),
+]
+Logger = Annotated[
+    str | None,
+    Option(
+        metavar="csv|tensorboard",
+        help="Also write each model's training curves in this format, under logs/ in the --out folder.",
+    ),
+]
 StoreDir = Annotated[
-    Path | None, Option("--store", metavar="DIR", help="[default: $TROJBENCH_STORE or the user cache]")
+    Path | None,
+    Option(
+        "--store",
+        metavar="DIR",
+        help="The folder that keeps trained models and results, so that later runs reuse them. [default: "
+        "$TROJBENCH_STORE or the user cache]",
+    ),
 ]
-Out = Annotated[Path, Option(metavar="DIR", help="For the tables and report.html.")]
-Executor = Annotated[str, Option(metavar="local|ray", help="Where jobs run.")]
-Workers = Annotated[int | None, Option(metavar="N", help="Jobs at once; 1 stays in this process. [default: all cores]")]
-DryRun = Annotated[bool, Option("--dry-run", help="Show the job count and a time estimate, and stop.")]
+Out = Annotated[Path, Option(metavar="DIR", help="Write the tables and report.html to this folder.")]
+Executor = Annotated[
+    str, Option(metavar="local|ray", help="Run the jobs on this machine (local) or on a Ray cluster (ray).")
+]
+Workers = Annotated[
+    int | None,
+    Option(
+        metavar="N",
+        help="Run at most this many jobs at once. With 1 they run in this process, where a debugger can reach "
+        "them. [default: all cores]",
+    ),
+]
+DryRun = Annotated[
+    bool, Option("--dry-run", help="Show the number of jobs and an estimate of their time, and run none of them.")
+]
 
 
 def among(arguments: Mapping[str, Any], names: Container[str]) -> dict[str, Any]:

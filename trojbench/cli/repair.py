@@ -15,20 +15,35 @@ from trojbench.cli.scan import EXIT_CODES
 
 
 def repair(
-    model: Annotated[str, Argument(help="A weights file, a model's folder or hf-hub:OWNER/NAME.")],
-    data: Annotated[Path, Option(metavar="FOLDER", help="Clean images, with a folder for each class.")],
+    model: Annotated[str, Argument(help="The model to repair: a weights file, a model's folder or hf-hub:OWNER/NAME.")],
+    data: Annotated[
+        Path,
+        Option(
+            metavar="FOLDER", help="A folder of clean images to repair the model with, with a folder for each class."
+        ),
+    ],
     out: Annotated[Path, Option(metavar="FILE", help="The .safetensors file to write the repaired weights to.")],
     arch: options.FileArch = None,
     mean: options.Mean = None,
     std: options.Std = None,
     size: options.Size = None,
     class_map: options.ClassMap = None,
-    defense: Annotated[str | None, Option(metavar="D", help="The method of repair.  [default: distil]")] = None,
-    settings: Annotated[
-        list[str] | None, Option("--set", metavar="KEY=VALUE", help="A parameter of it, as in distil.steps=500.")
+    defense: Annotated[
+        str | None, Option(metavar="D", help="The method of repair, such as fine-pruning. [default: distil]")
     ] = None,
-    seed: Annotated[int, Option(min=0, max=2**32 - 1, metavar="N", help="Seeds the repair and the scan.")] = 0,
-    json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    settings: Annotated[
+        list[str] | None,
+        Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="Change a parameter of the repair, as in distil.steps=500. Repeat it for more.",
+        ),
+    ] = None,
+    seed: Annotated[
+        int,
+        Option(min=0, max=2**32 - 1, metavar="N", help="The seed of the random choices in the repair and the scan."),
+    ] = 0,
+    json: Annotated[bool, Option("--json", help="Print the result as one JSON object.")] = False,
 ) -> None:
     """Weaken any backdoor in a model, write the result to a new file, and scan it again.
 

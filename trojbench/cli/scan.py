@@ -26,29 +26,58 @@ def scan(
     models: Annotated[
         list[str],
         Argument(
-            metavar="MODEL", help="Weights or ONNX files, model folders, hf-hub:OWNER/NAME, or folders of models."
+            metavar="MODEL",
+            help="The models to scan, each a weights or ONNX file, a model's folder, hf-hub:OWNER/NAME, or a folder "
+            "of models.",
         ),
     ],
     data: Annotated[
         Path | None,
-        Option(metavar="FOLDER", help="Clean images, a folder for each class. Else the detectors that need none run."),
+        Option(
+            metavar="FOLDER",
+            help="A folder of clean images, with a folder for each class. Without it, the detectors that need no "
+            "images are run.",
+        ),
     ] = None,
     arch: options.FileArch = None,
     mean: options.Mean = None,
     std: options.Std = None,
     size: options.Size = None,
     class_map: options.ClassMap = None,
-    defense: Annotated[str | None, Option(metavar="D", help="The detector.  [default with --data: multiprobe]")] = None,
-    fitted: Annotated[Path | None, Option(metavar="FILE", help="A learnt detector that `run` saved.")] = None,
-    settings: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="As in nc.steps=100.")] = None,
-    threshold: Annotated[
-        Any, Option(metavar="X|FILE", parser=_number_or_file, help="A score, or a file from `calibrate`, to judge by.")
+    defense: Annotated[
+        str | None, Option(metavar="D", help="The detector to scan with, such as nc. [default with --data: multiprobe]")
     ] = None,
-    time_budget: Annotated[float | None, Option(metavar="SECONDS", help="About how long each model may take.")] = None,
-    seed: Annotated[int, Option(min=0, max=2**32 - 1, metavar="N", help="Seeds the detector's search.")] = 0,
+    fitted: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Scan with this learnt detector, a file that `run` saved under detectors/."),
+    ] = None,
+    settings: Annotated[
+        list[str] | None,
+        Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="Change a parameter of the detector, as in nc.steps=100. Repeat it for more.",
+        ),
+    ] = None,
+    threshold: Annotated[
+        Any,
+        Option(
+            metavar="X|FILE",
+            parser=_number_or_file,
+            help="Call a model suspicious if its score is above this number, or above the threshold in this file "
+            "from `calibrate`.",
+        ),
+    ] = None,
+    time_budget: Annotated[
+        float | None, Option(metavar="SECONDS", help="Stop each model's scan after about this many seconds.")
+    ] = None,
+    seed: Annotated[
+        int, Option(min=0, max=2**32 - 1, metavar="N", help="The seed of the detector's random choices.")
+    ] = 0,
     json: Annotated[bool, Option("--json", help="Print one line of JSON for each model.")] = False,
     out: Annotated[
-        Path | None, Option(metavar="DIR", help="For report.html, the JSON and any recovered trigger.")
+        Path | None,
+        Option(metavar="DIR", help="Write report.html, the result as JSON and any recovered trigger to this folder."),
     ] = None,
 ) -> None:
     """Look for a backdoor in each model. Exits with 0 (nothing found), 3 (suspicious) or 4 (inconclusive).
@@ -77,13 +106,26 @@ def scan(
 
 
 def calibrate(
-    scores: Annotated[list[Path], Argument(help="scores.csv tables whose clean models set the thresholds.")],
-    held_out: Annotated[
-        list[Path], Option(metavar="FILE", help="A scores.csv of other models, to measure on. May be repeated.")
+    scores: Annotated[
+        list[Path],
+        Argument(help="The scores.csv files, from `run` or `evaluate`, whose clean models set the thresholds."),
     ],
-    out: Annotated[Path, Option(metavar="FILE", help="The JSON file to write.")],
+    held_out: Annotated[
+        list[Path],
+        Option(
+            metavar="FILE",
+            help="A scores.csv of other models, on which the error rates are measured. Repeat it for more.",
+        ),
+    ],
+    out: Annotated[
+        Path, Option(metavar="FILE", help="Write the thresholds to this JSON file, which `scan --threshold` reads.")
+    ],
     measured_on: Annotated[
-        str, Option(metavar="TEXT", help="A few words on the held-out models, which `scan` shows.")
+        str,
+        Option(
+            metavar="TEXT",
+            help="Describe the held-out models in a few words, which `scan` shows beside the error rates.",
+        ),
     ] = "",
 ) -> None:
     """Set each detector's threshold for 5% false positives, and measure it on other models."""

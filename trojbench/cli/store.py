@@ -13,10 +13,11 @@ def store(
     root: options.StoreDir = None,
     prune: Annotated[bool, Option("--prune", help="Remove damaged entries and the leftovers of killed runs.")] = False,
     unused_days: Annotated[
-        float | None, Option(metavar="N", min=0, help="With --prune, also results that no run has used for N days.")
+        float | None,
+        Option(metavar="N", min=0, help="With --prune, also remove the results that no run has used for N days."),
     ] = None,
 ) -> None:
-    """Show the store's size, or prune it."""
+    """Show the size of the store of trained models and results, or prune it."""
     from rich.filesize import decimal
 
     from trojbench.engine import upkeep
