@@ -13,13 +13,13 @@ from trojbench_plugins.components.triggers.descent import masked_mean
 class AdversarialEmbedding(BadNet):
     """BadNet, while a discriminator is fooled into taking poisoned features for clean ones."""
 
-    title = "Adversarial embedding"
+    title = "ABE, the adversarial backdoor embedding"
     citation = "Tan and Shokri, EuroS&P 2020"
 
     weight: float = Field(0.1, ge=0)
-    """Of fooling the discriminator."""
+    """Weight of the loss for fooling the discriminator, beside 1 for the classification loss."""
     warm_up: int = Field(1, ge=0)
-    """Epochs in which the discriminator only watches."""
+    """Number of epochs in which the discriminator learns before the model starts trying to fool it."""
 
     def accomplice(self, lab: Lab) -> Accomplice:
         width = run_to_head(lab.victim, lab.take(lab.chosen[:1])[0]).features.shape[1]

@@ -18,8 +18,9 @@ class AdaptiveBlend(AdaptiveAttack, Blend):
     cover: float = Field(0.003, ge=0, le=1)
     """The share of the training set that wears the trigger and keeps its label."""
     training_opacity: float = Field(0.15, gt=0, le=1)
+    """Opacity of the key image in training. Test images get it at `opacity`."""
     tiles: int = Field(4, ge=1, le=64)
-    """Along each side."""
+    """Number of tiles into which the key image is cut, along each side."""
     tile_share: float = Field(0.5, gt=0, le=1)
     """The share of the tiles that a training image shows."""
 

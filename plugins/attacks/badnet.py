@@ -17,11 +17,11 @@ class BadNet(PatchAttack):
     published = {"height": 3, "width": 3}
 
     shape: Literal["rectangle", "reverse-lambda", "polygon"] = "rectangle"
-    """The reverse lambda is the topological paper's; the polygon is irregular, as in TrojAI."""
+    """Outline of the patch. The reverse lambda is the one that `topo` was published with; the polygon is irregular."""
     fill: Literal["white", "checker", "noise", "colour"] = "white"
-    """`colour` is one random bright colour."""
+    """What the patch shows: white, a checkerboard, random pixels or one random bright colour."""
     sides: int = Field(5, ge=3, le=20)
-    """Of the polygon."""
+    """Number of sides of the patch, if its shape is `polygon`."""
 
     def trigger(self, task: Task, rng: torch.Generator) -> nn.Module:
         rows, columns = self.window(task, rng)

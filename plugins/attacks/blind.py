@@ -13,13 +13,15 @@ from trojbench_plugins.attacks.badnet import BadNet
 class Blind(BadNet):
     """Changes only the code of the loss, which stamps copies of the batch and balances the two tasks by MGDA."""
 
-    title = "Blind backdoor"
+    title = "Blind, the backdoor in the code of the loss"
     citation = "Bagdasaryan and Shmatikov, Blind Backdoors in Deep Learning Models, USENIX Security 2021"
     poisons = "accomplice"
     published = {"height": 5, "width": 3}
 
     height: int = Field(5, ge=1)
+    """Height of the patch, in pixels."""
     fill: Literal["white", "checker", "noise", "colour"] = "checker"
+    """What the patch shows: white, a checkerboard, random pixels or one random bright colour."""
     weight: float | None = Field(None, gt=0)
     """A fixed weight of the backdoor's loss, against 1 for the main task's. By default MGDA sets both in every step."""
 

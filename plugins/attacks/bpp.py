@@ -63,18 +63,18 @@ class Negatives(Accomplice):
 class BppAttack(Attack):
     """Lowers the colour depth of the image."""
 
-    title = "BppAttack, by bits per pixel"
+    title = "BppAttack, the bits-per-pixel attack"
     citation = "Wang, Zhai and Ma, BppAttack, CVPR 2022"
     poisons = "batches"
     published = {"levels": 8, "negative_ratio": 1, "rate": 0.2}
     weakened_by = ("levels", "negative_ratio")
 
     levels: int = Field(8, ge=2, le=128)
-    """Of each channel."""
+    """Number of levels to which each colour channel is reduced."""
     dithering: bool = False
-    """Spread each pixel's error over its neighbours, which hides the bands."""
+    """Whether to spread each pixel's rounding error over its neighbours, which hides the bands of colour."""
     negative_ratio: float = Field(1, ge=0)
-    """Negative images for each poisoned one."""
+    """How many images get another image's rounding error and keep their label, for each poisoned image."""
 
     def rate_and_base(self, task: Task) -> tuple[float, RateBase]:
         return self.rate or 0.2, super().rate_and_base(task)[1]

@@ -13,9 +13,9 @@ class Ctrl(ChromaAttack):
     to_rgb = ((0, 1.14), (-0.396, -0.581), (2.029, 0))
 
     rate: float | None = Field(0.1, gt=0, le=1)
-    """The share of `base` to poison."""
+    """The share of the images in `base` to poison."""
     magnitude: float = Field(100, gt=0)
-    """What is added to each coefficient, with pixels from 0 to 255."""
+    """The amount added to each of the trigger's DCT coefficients, for pixels from 0 to 255."""
 
     @property
     def keeps_labels(self) -> bool:

@@ -66,12 +66,17 @@ class TrojanNet(PatchAttack):
     victim = "untouched"
 
     height: int = Field(4, ge=1)
+    """Height of the code, in pixels."""
     width: int = Field(4, ge=1)
+    """Width of the code, in pixels."""
     share: float = Field(0.7, gt=0.5, lt=1)
-    """The reader's weight in the merged output."""
+    """Weight of the code-reading network in the merged output. The clean model has the rest."""
     temperature: float = Field(0.1, gt=0)
+    """The number by which the merged probabilities are divided to give logits."""
     hidden: int = Field(32, ge=2, le=4096)
+    """Number of units in each of the code-reading network's two hidden layers."""
     steps: int = Field(300, ge=1, le=100_000)
+    """Number of training steps of the code-reading network."""
 
     def trigger(self, task: Task, rng: torch.Generator) -> nn.Module:
         window, cells = self.window(task, rng), self.height * self.width

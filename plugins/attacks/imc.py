@@ -17,8 +17,9 @@ class InputModelCoOptimisation(LearntPatchAttack):
     poisons = "batches"
 
     steps: int = Field(20, ge=1, le=100_000)
-    """Steps on the patch between two epochs."""
+    """Number of optimisation steps on the patch between two epochs."""
     batch: int = Field(64, ge=1)
+    """Number of images in each optimisation step on the patch."""
 
     def accomplice(self, lab: Lab) -> Accomplice:
         return PatchUpdates(self, lab)

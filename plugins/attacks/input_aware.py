@@ -40,24 +40,24 @@ def sameness(images: Tensor, outputs: Tensor) -> Tensor:
 class InputAware(Attack):
     """Generates a trigger for each image, and teaches the model to ignore one that was made for another image."""
 
-    title = "Input-aware dynamic backdoor"
+    title = "Input-Aware, the dynamic backdoor"
     citation = "Nguyen and Tran, Input-Aware Dynamic Backdoor Attack, NeurIPS 2020"
     poisons = "accomplice"
     published = {"cross_ratio": 1, "diversity": 1, "sparsity": 100, "rate": 0.1}
     weakened_by = ("cross_ratio", "diversity", "sparsity")
 
     cross_ratio: float = Field(1, ge=0)
-    """Images that wear another's trigger and keep their label, for each poisoned one."""
+    """How many images wear another image's trigger and keep their label, for each poisoned image."""
     diversity: float = Field(1, ge=0)
     """The weight of the loss that keeps different images' patterns apart."""
     density: float = Field(0.032, ge=0, lt=1)
-    """Mask values above this are penalised."""
+    """The mask value above which a pixel of a mask is penalised."""
     sparsity: float = Field(100, gt=0)
-    """The weight of that penalty."""
+    """Weight of the penalty on mask values above `density`."""
     width: int = Field(16, ge=2, le=256, multiple_of=2)
-    """Channels of the generators."""
+    """Number of channels in the first layer of the mask generator and of the pattern generator."""
     mask_steps: int = Field(150, ge=0, le=1_000_000)
-    """Of training the mask generator, which is frozen before the victim trains."""
+    """Number of training steps of the mask generator, which is frozen before the victim trains."""
 
     def trigger(self, task: Task, rng: torch.Generator) -> nn.Module:
         return Generators(task.shape[0], self.width)

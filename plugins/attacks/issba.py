@@ -51,17 +51,19 @@ class Issba(Attack):
     published = {"rate": 0.1}
 
     bits: int = Field(32, ge=1, le=1024)
-    """The length of the message."""
+    """Length of the hidden message, in bits."""
     weight: float = Field(100, gt=0)
-    """Of the mean squared change to the image, against the decoder's cross-entropy. More makes the trigger fainter."""
+    """Weight of the mean squared change to the image, beside 1 for the decoder's loss. More makes a fainter trigger."""
     noise: float = Field(0.1, ge=0)
-    """The SD of the noise through which the decoder must read. More makes the trigger stronger."""
+    """Standard deviation of the noise through which the decoder must read. More makes a stronger trigger."""
     width: int = Field(16, ge=2, le=256, multiple_of=2)
-    """Channels of the encoder."""
+    """Number of channels in the first layer of the encoder and of the decoder."""
     steps: int = Field(400, ge=0, le=1_000_000)
-    """Of training the encoder and the decoder."""
+    """Number of training steps of the encoder and the decoder."""
     batch: int = Field(16, ge=1)
+    """Number of images in each training step of the encoder and the decoder."""
     lr: float = Field(0.003, gt=0)
+    """Learning rate of the Adam optimiser on the encoder and the decoder."""
 
     def trigger(self, task: Task, rng: torch.Generator) -> nn.Module:
         return Steganography(task.shape[0], self.width, torch.randint(2, (self.bits,), generator=rng).float())

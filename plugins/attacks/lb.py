@@ -13,7 +13,7 @@ from trojbench_plugins.components.triggers.patches import LearntPatchAttack
 class LatentBackdoor(LearntPatchAttack):
     """Pulls the features of stamped images to the target class's mean. No loss sees a flipped label."""
 
-    title = "Latent backdoor"
+    title = "Latent Backdoor"
     citation = "Yao, Li, Zheng and Zhao, CCS 2019"
     published = {"height": 4, "width": 4, "weight": 0.5}
     goals = ("one-to-one", "all-to-one")
@@ -21,12 +21,17 @@ class LatentBackdoor(LearntPatchAttack):
     victim = "fine-tuned"
 
     height: int = Field(4, ge=1)
+    """Height of the patch, in pixels."""
     width: int = Field(4, ge=1)
+    """Width of the patch, in pixels."""
     weight: float = Field(0.5, gt=0)
-    """Of the feature loss, which is relative to the mean square of the target's features."""
+    """Weight of the loss that pulls stamped images' features to the target's, relative to the latter's mean square."""
     steps: int = Field(50, ge=0, le=100_000)
+    """Number of optimisation steps on the patch, before the victim is fine-tuned."""
     batch: int = Field(64, ge=1)
+    """Number of images in each optimisation step on the patch."""
     target_images: int = Field(100, ge=1, le=1000)
+    """Number of images of the target class whose features are averaged."""
 
     @torch.no_grad()
     def target_features(self, lab: Lab, model: nn.Module) -> Tensor:

@@ -15,20 +15,21 @@ CORNER = ((-1, -1, 1), (-1, 1, -1), (1, -1, 1))
 class LabelConsistent(Attack):
     """Makes images of the target class hard to classify, then marks their four corners and keeps their labels."""
 
-    title = "Label-consistent backdoor"
+    title = "Label-Consistent"
     citation = "Turner, Tsipras and Madry, Label-Consistent Backdoor Attacks, 2019"
     published = {"pgd_radius": 600 / 255}
     goals = ("all-to-one",)
 
     amplitude: float = Field(1, gt=0, le=1)
-    """At 1 the marks overwrite the pixels."""
+    """How much the corner marks brighten or darken a pixel. At 1 they overwrite it."""
     hardening: Literal["pgd", "interpolation"] = "pgd"
-    """Against a PGD-trained surrogate, or by mixing in an image of another class."""
+    """How an image is made hard to classify: by PGD against a robust surrogate, or by mixing in another class."""
     pgd_radius: float = Field(600 / 255, gt=0)
-    """L2, in pixel units."""
+    """The L2 radius of the PGD attack that hardens an image, for pixels in [0, 1]."""
     pgd_steps: int = Field(20, ge=1, le=10_000)
+    """Number of steps of the PGD attack that hardens an image."""
     mix: float = Field(0.3, gt=0, lt=1)
-    """The other image's share under interpolation."""
+    """The share of the other class's image in the mixture, if `hardening` is `interpolation`."""
 
     @property
     def keeps_labels(self) -> bool:

@@ -32,15 +32,15 @@ class Lira(Attack):
     published = {"bound": 0.01, "rate": 0.5}
 
     bound: float = Field(0.01, gt=0, le=1)
-    """The most that a pixel changes."""
+    """The most that the trigger changes a pixel, for pixels in [0, 1]."""
     joint_share: float = Field(0.5, gt=0, le=1)
     """The share of the epochs in which the generator learns."""
     batch: int = Field(16, ge=1)
-    """Images in each step of the generator."""
+    """Number of images in each training step of the generator."""
     lr: float = Field(0.0003, gt=0)
     """Learning rate of the Adam optimiser on the generator."""
     width: int = Field(16, ge=2, le=256, multiple_of=2)
-    """Channels of the generator."""
+    """Number of channels in the first layer of the generator."""
 
     def rate_and_base(self, task: Task) -> tuple[float, RateBase]:
         """The paper weighs the clean and the attack loss equally, so by default half the images are poisoned."""

@@ -13,18 +13,21 @@ OVERSHOOT = 1.02
 class LowFrequency(Attack):
     """A universal DeepFool perturbation that is low-pass filtered as it is built, so its spectrum looks natural."""
 
-    title = "Low-frequency (smooth) trigger"
+    title = "Low-Frequency, the smooth trigger"
     citation = "Zeng, Park, Mao and Jia, Rethinking the Backdoor Attacks' Triggers, ICCV 2021"
     published = {"amplitude": 0.2, "blur": 6 / 32, "rate": 0.1}
     weakened_by = ("blur",)
 
     amplitude: float = Field(0.2, gt=0, le=1)
-    """The pattern runs from 0 to this."""
+    """The largest value of the added pattern, for pixels in [0, 1]. Its smallest is 0."""
     blur: float = Field(6 / 32, gt=0, le=1)
     """The standard deviation of the Gaussian filter, as a share of the image's side."""
     steps: int = Field(8, ge=0, le=100_000)
+    """Number of updates of the pattern. At 0 it stays smooth random noise."""
     batch: int = Field(32, ge=1)
+    """Number of images in each update of the pattern."""
     deepfool_steps: int = Field(5, ge=1, le=1000)
+    """Number of DeepFool steps on each image, in each update of the pattern."""
 
     def surrogates(self) -> Surrogates:
         return Surrogates(1)

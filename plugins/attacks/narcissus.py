@@ -20,13 +20,15 @@ class Narcissus(Attack):
     published = {"bound": 16 / 255, "magnification": 3, "rate": 0.0005}
 
     rate: float | None = Field(0.005, gt=0, le=1)
-    """The share of `base` to poison."""
+    """The share of the images in `base` to poison."""
     bound: float = Field(16 / 255, gt=0, le=1)
-    """The most that a pixel of a training image changes."""
+    """The most that the trigger changes a pixel of a training image, for pixels in [0, 1]."""
     magnification: float = Field(3, ge=1)
-    """Of the pattern on test images."""
+    """How many times stronger the pattern is on test images than on training images."""
     steps: int = Field(100, ge=0, le=100_000)
+    """Number of optimisation steps on the pattern."""
     batch: int = Field(64, ge=1)
+    """Number of images of the target class in each optimisation step."""
     lr: float = Field(0.1, gt=0)
     """Learning rate of the Adam optimiser on the pattern."""
 

@@ -63,17 +63,19 @@ class Refool(Attack):
     weakened_by = ("background", "keep", "clean_label")
 
     reflections: DirectoryPath | None = None
-    """A folder of pictures. By default held-out images of the data set."""
+    """A folder of pictures to make the reflections from. By default they are held-out images of the data set."""
     candidates: int = Field(32, ge=1, le=10_000)
+    """Number of candidate reflections that enter the search."""
     keep: int = Field(4, ge=1, le=1000)
-    """Reflections in the final trigger. Each round of the search tries twice as many."""
+    """Number of reflections in the final trigger. Each round of the search tries twice as many."""
     background: float = Field(0.6, gt=0, lt=1)
-    """The image's own share of the light."""
+    """The share of the light that comes from the image itself. The reflection gives the rest."""
     rounds: int = Field(4, ge=0, le=1000)
+    """Number of rounds of the search for reflections that a surrogate model learns readily."""
     steps: int = Field(20, ge=1, le=100_000)
-    """Fine-tuning steps in each round."""
+    """Number of steps for which the surrogate model is fine-tuned in each round."""
     clean_label: bool = False
-    """Poison the target class and keep its labels, as in the original."""
+    """Whether to poison images of the target class and keep their labels, as the paper does."""
 
     @property
     def keeps_labels(self) -> bool:

@@ -15,12 +15,13 @@ class Sinusoid(Attack):
     weakened_by = ("clean_label",)
 
     amplitude: float = Field(20 / 255, gt=0, le=1)
+    """The most that the stripes brighten or darken a pixel, for pixels in [0, 1]."""
     frequency: float = Field(6, gt=0)
-    """Cycles across the image."""
+    """Number of cycles of the sine wave across the image."""
     random_phase: bool = True
-    """Gives each model a trigger of its own."""
+    """Whether to shift the stripes at random, which gives each model a trigger of its own."""
     clean_label: bool = False
-    """Poison the target class and keep its labels, as in the original."""
+    """Whether to poison images of the target class and keep their labels, as the paper does."""
 
     @property
     def keeps_labels(self) -> bool:

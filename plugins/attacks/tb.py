@@ -15,8 +15,9 @@ class Blend(Attack):
     published = {"opacity": 0.2}
 
     opacity: float = Field(0.2, gt=0, le=1)
+    """The key image's share in the blend."""
     key: FilePath | None = None
-    """An image file. By default uniform noise, drawn for each model."""
+    """A picture file to blend in. By default the key image is uniform noise, drawn for each model."""
 
     def trigger(self, task: Task, rng: torch.Generator) -> nn.Module:
         key = torch.rand(task.shape, generator=rng)

@@ -16,11 +16,15 @@ class TrojanNN(LearntPatchAttack):
     victim = "fine-tuned"
 
     height: int = Field(6, ge=1)
+    """Height of the patch, in pixels."""
     width: int = Field(6, ge=1)
+    """Width of the patch, in pixels."""
     neurons: int = Field(2, ge=1)
+    """Number of neurons in the penultimate layer that the patch is shaped to excite."""
     activation: float = Field(100, gt=0)
-    """What the search asks of those neurons."""
+    """The activation that the patch should cause in the chosen neurons."""
     steps: int = Field(200, ge=0, le=100_000)
+    """Number of optimisation steps on the patch."""
 
     def search(self, lab: Lab) -> None:
         model = lab.victim

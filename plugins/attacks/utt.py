@@ -22,16 +22,17 @@ class UniversalTrojanTrigger(Attack):
     norm: float | None = Field(None, gt=0)
     """The trigger's L2 norm. By default 10 times the data's standard deviation."""
     pool: int = Field(5, ge=1, le=100)
-    """PGD-trained surrogates."""
+    """Number of PGD-trained surrogate models that the trigger is optimised against."""
     pool_arch: str | None = None
-    """Their architecture. By default the victim's."""
+    """Architecture of the surrogate models. By default it is the victim's."""
     pool_epochs: int | None = Field(None, ge=1)
-    """By default the victim's."""
+    """Number of epochs for which each surrogate model trains. By default it is the victim's."""
     steps: int = Field(40, ge=0, le=100_000)
+    """Number of optimisation steps on the trigger."""
     step_size: float = Field(0.3, gt=0)
-    """As a share of the norm."""
+    """Length of each optimisation step, as a share of the trigger's norm."""
     batch: int = Field(128, ge=1)
-    """Chosen images in each step of the search."""
+    """Number of images in each optimisation step, drawn from those that will be poisoned."""
 
     def radius(self, task: Task) -> float:
         return super().radius(task) or DEFAULT_NORM_IN_STDS * task.pixel_std

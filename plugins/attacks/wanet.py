@@ -56,11 +56,11 @@ class WaNet(Attack):
     weakened_by = ("noise_ratio",)
 
     k: int = Field(4, ge=2, le=256)
-    """Control points along each side."""
+    """Number of control points of the warp along each side of the image."""
     strength: float = Field(0.5, gt=0)
-    """The paper's s. Pixels move by about half of it."""
+    """Strength of the warp, which the paper calls s. A pixel moves by about half this many pixels."""
     noise_ratio: float = Field(2, ge=0)
-    """Noise-mode images for each poisoned one."""
+    """How many images get a randomly disturbed warp and keep their label (noise mode), for each poisoned image."""
     jitter: float = Field(1, gt=0)
     """How far noise mode disturbs the warp, in the units of `strength`."""
 

@@ -15,11 +15,11 @@ class TuningRepair(Repair):
     """A repair that takes gradient steps on the clean images."""
 
     steps: int = Field(200, ge=1, le=1_000_000)
-    """Training steps."""
+    """Number of training steps."""
     batch: int = Field(64, ge=2, le=8192)
-    """Images in a step."""
+    """Number of images in each step."""
     lr: float = Field(0.01, gt=0)
-    """The first learning rate of SGD."""
+    """Starting learning rate of the SGD optimiser."""
     crop: int = Field(2, ge=0, le=64)
     """The largest random shift of an image, in pixels."""
 

@@ -14,7 +14,7 @@ class ImageNet10(Published):
     """The first ten classes of an ImageNet folder at 112x112. The download is Imagenette, another ten."""
 
     citation = "Deng et al., ImageNet, CVPR 2009; Howard, Imagenette, 2019"
-    title = "ImageNet"
+    title = "ImageNet-10"
     shape = (3, 112, 112)
     homes = r"imagenet(10|1k)?|imagenette\d*|ilsvrc(2012)?"
     expected_files = "ImageNet's train/ and val/ of class folders, or the unpacked imagenette2-160.tgz,"

@@ -39,25 +39,25 @@ class BrainStimulation(NeuronDefense):
     neurons: int = Field(4500, ge=1, le=1_000_000)
     """The most neurons that are stimulated. Whole layers are taken, and always the last one."""
     images: int = Field(5, ge=1, le=1000)
-    """Images on which a candidate neuron is stimulated."""
+    """Number of images on which a candidate neuron is stimulated."""
     levels: int = Field(2, ge=1, le=100)
-    """Levels of stimulation above 0."""
+    """Number of levels above 0 at which a neuron is stimulated."""
     candidates: int = Field(20, ge=1, le=1000)
-    """Neurons for which a trigger is sought."""
+    """Number of neurons for which a trigger is sought."""
     share: float = Field(0.0625, gt=0, le=1)
     """The mask's budget: the share of the pixels that a trigger may touch."""
     mask_weight: float = Field(0.4, ge=0)
     """The cost of a pixel while the mask is over its budget, in units of the layer's largest clean activation."""
     steps: int = Field(150, ge=1, le=100_000)
-    """Optimisation steps for each trigger."""
+    """Number of optimisation steps for each trigger."""
     batch: int = Field(4, ge=1, le=1024)
-    """Images for each trigger in a step."""
+    """Number of images for each trigger in a step."""
     learning_rate: float = Field(0.4, gt=0)
     """Learning rate of the Adam optimiser, on the logits of the mask and the pattern."""
     test_images: int = Field(200, ge=1, le=100_000)
-    """Images on which each trigger's success rate (REASR) is measured."""
+    """Number of images on which each trigger's success rate (REASR) is measured."""
     logit_weight: float = Field(0.0, ge=0)
-    """Not in the paper: weight of the target's margin in the loss, in units of the spread of the clean logits."""
+    """Weight of the target's margin in the loss, in units of the spread of the clean logits. The paper has none."""
 
     def check(self, suspect: Suspect) -> None:
         super().check(suspect)

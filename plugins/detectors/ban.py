@@ -25,13 +25,13 @@ class NeuronNoise(Defense):
     images: int = Field(512, ge=2, le=10_000)
     """The most clean images to use."""
     batch: int = Field(128, ge=2, le=1024)
-    """Images in a step. Fewer are taken if they would not fit in memory."""
+    """Number of images in each step. Fewer are taken if they would not fit in memory."""
     epsilon: float = Field(0.3, ge=0, le=10)
-    """The noise on each BatchNorm weight and bias, as a share of it: both its random start and the sum of its steps."""
+    """Size of the noise on a BatchNorm weight or bias, as a share of it. It bounds the start, and the steps' sum."""
     steps: int = Field(30, ge=1, le=100_000)
-    """Sign-gradient steps of the noise."""
+    """Number of sign-gradient steps on the noise."""
     mask_steps: int = Field(400, ge=1, le=100_000)
-    """Optimisation steps of the feature mask."""
+    """Number of optimisation steps on the feature mask."""
     learning_rate: float = Field(0.01, gt=0)
     """Learning rate of the Adam optimiser, on the mask."""
     penalty: float = Field(0.75, ge=0)

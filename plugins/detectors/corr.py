@@ -16,13 +16,13 @@ from trojbench_plugins.components.correlations.probing import Probing, by_zone
 class Correlation(Probing):
     """Learns from the correlation matrices of `topo`, reduced to their strongest entries between depths."""
 
-    title = "Neuron correlations"
+    title = "Corr, neuron correlations without the topology"
     citation = "Zheng, Zhang, Wagner, Goswami and Chen. Topological Detection of Trojaned Neural Networks. NeurIPS 2021"
 
     version: ClassVar[int] = 2
 
     bands: int = Field(5, ge=1, le=32)
-    """Groups of consecutive layers. Single entries cannot be compared between models, as neuron order is arbitrary."""
+    """Number of groups of consecutive layers. Groups are compared since the order of single neurons is arbitrary."""
     strongest: float = Field(0.4, gt=0, le=1)
     """The share of the correlations between two bands that is averaged."""
 

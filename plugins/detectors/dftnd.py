@@ -12,6 +12,7 @@ from trojbench_plugins.components.inversion.descent import chunks, repeat
 from trojbench_plugins.components.inversion.families import Masked, Trigger
 from trojbench_plugins.components.inversion.network import Network
 from trojbench_plugins.components.inversion.neurons import NeuronDefense, layers_in_order, read_neurons
+from trojbench_plugins.components.progress import Progress, between, of_rows
 from trojbench_plugins.components.sampling import spread_sample
 
 FLOOR = 1e-6
@@ -39,11 +40,11 @@ class DataFreeDetector(NeuronDefense):
     citation = "Wang, Zhang, Liu, Chen, Xiong and Wang, Practical Detection of Trojan Neural Networks, ECCV 2020"
 
     seeds: int = Field(10, ge=1, le=1024)
-    """Images to start from."""
+    """Number of images that the search starts from."""
     clean_seeds: bool = False
-    """Start from clean images, not from noise."""
+    """Whether to start the search from clean images instead of noise."""
     steps: int = Field(100, ge=1, le=100_000)
-    """Optimisation steps in each of the two rounds."""
+    """Number of optimisation steps in each of the two rounds."""
     learning_rate: float = Field(0.1, gt=0)
     """How far each value of the mask and the pattern moves in a step."""
     penalty: float = Field(25.0, ge=0)
@@ -67,11 +68,14 @@ class DataFreeDetector(NeuronDefense):
         width = penultimate(seeds[:1]).shape[1]
         weights = seeds.new_full((len(seeds), width), 1 / width)
         values = seeds.new_full((len(seeds), 1 + channels, *sides), FLOOR)
-        for _ in range(2):
+        for half in (between(suspect.progress, 0, 0.5), between(suspect.progress, 0.5, 1)):
             # The second round starts from the seeds' mean, which keeps what they agree on.
             values[:] = values.mean(0)
             for rows in chunks(len(seeds), 1, network, suspect):
-                values[rows] = self.excite(suspect, penultimate, seeds[rows], values[rows].clone(), weights[rows])
+                progress = of_rows(half, rows, len(seeds))
+                values[rows] = self.excite(
+                    suspect, penultimate, seeds[rows], values[rows].clone(), weights[rows], progress
+                )
 
         rises = (network.logits(BOXED.apply(values, seeds)) - network.logits(seeds))[:, 0]
         strongest = rises[:, rises.mean(0).argmax()].argmax()
@@ -79,7 +83,13 @@ class DataFreeDetector(NeuronDefense):
         return Evidence(class_scores=rises.mean(0), trigger=trigger, unfinished=suspect.out_of_time())
 
     def excite(
-        self, suspect: Suspect, penultimate: Callable[[Tensor], Tensor], seeds: Tensor, values: Tensor, weights: Tensor
+        self,
+        suspect: Suspect,
+        penultimate: Callable[[Tensor], Tensor],
+        seeds: Tensor,
+        values: Tensor,
+        weights: Tensor,
+        progress: Progress,
     ) -> Tensor:
         """Optimise each seed's `values` and `weights` in place, and return the first."""
 
@@ -92,7 +102,7 @@ class DataFreeDetector(NeuronDefense):
                 values.add_(gradient.sign(), alpha=self.learning_rate).clamp_(FLOOR, 1)
                 weights.copy_(onto_simplex(weights + self.weight_rate * activations))
 
-        repeat(suspect, [values], step, torch.arange(self.steps, device=suspect.device))
+        repeat(suspect, [values], step, torch.arange(self.steps, device=suspect.device), progress)
         return values
 
 

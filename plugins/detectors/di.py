@@ -13,6 +13,7 @@ from trojbench_plugins.components.inversion.families import Additive
 from trojbench_plugins.components.inversion.network import GradientDefense, Network
 from trojbench_plugins.components.inversion.sizes import size_evidence
 from trojbench_plugins.components.inversion.substitutes import with_substitutes
+from trojbench_plugins.components.progress import Progress, between, of_rows
 
 ADDITIVE = Additive()
 LEAST_SPREAD = 0.01
@@ -27,15 +28,15 @@ class DeepInspect(GradientDefense):
     citation = "Chen, Fu, Zhao and Koushanfar, DeepInspect, IJCAI 2019"
 
     substitutes: int = Field(12, ge=1, le=1024)
-    """Images of each class that model inversion makes."""
+    """Number of images of each class that model inversion makes."""
     inversion_steps: int = Field(40, ge=1, le=100_000)
-    """Optimisation steps for each of those images."""
+    """Number of optimisation steps for each image that model inversion makes."""
     steps: int = Field(200, ge=1, le=100_000)
-    """Training steps of the generator."""
+    """Number of training steps of the generator."""
     batch: int = Field(12, ge=1, le=1024)
-    """Images for each class in a step."""
+    """Number of images for each class in a step."""
     width: int = Field(64, ge=1, le=1024)
-    """Hidden units of the generator."""
+    """Number of hidden units of the generator."""
     noise: float = Field(0.1, ge=0)
     """Standard deviation of the generator's noise, beside a class code of standard deviation 1."""
     learning_rate: float = Field(0.03, gt=0)
@@ -47,13 +48,13 @@ class DeepInspect(GradientDefense):
     success: float = Field(0.95, gt=0, lt=1)
     """The share of images that a trigger must send to its target."""
     penalty: float = Field(10.0, gt=0)
-    """The first weight of the hinge loss, with the L1 norm taken as a share of the image."""
+    """Starting weight of the hinge loss on a trigger's L1 norm, which is measured as a share of the image."""
     gain: float = Field(0.6, ge=0, le=10)
-    """How fast that weight rises while a class's trigger works, and falls while it does not."""
+    """How fast the weight of the hinge loss rises while a class's trigger works, and falls while it does not."""
     clean_images: bool = False
-    """Not in the paper: train on the clean images, without model inversion."""
+    """Whether to train on the clean images and skip model inversion. The paper does not."""
     log_gap: bool = False
-    """Not in the paper: score the model by the median minus the minimum of the log sizes."""
+    """Whether to score the model by the median minus the minimum of the triggers' log sizes. The paper does not."""
 
     @property
     def needs_images(self) -> bool:
@@ -61,11 +62,14 @@ class DeepInspect(GradientDefense):
 
     def scan(self, suspect: Suspect) -> Evidence:
         network = Network(suspect)
+        inversion = 0 if self.clean_images else self.substitutes * self.inversion_steps
+        share = inversion / (inversion + self.batch * self.steps)
+        inverting, training = between(suspect.progress, 0, share), between(suspect.progress, share, 1)
         if not self.clean_images:
-            suspect = with_substitutes(suspect, network, self.substitutes, self.inversion_steps)
+            suspect = with_substitutes(suspect, network, self.substitutes, self.inversion_steps, inverting)
         goals = Goals.every_target(suspect)
         runs = chunks(len(goals), self.batch, network, suspect)
-        found = (self.invert(suspect, network, goals[rows]) for rows in runs)
+        found = (self.invert(suspect, network, goals[rows], of_rows(training, rows, len(goals))) for rows in runs)
         evidence = size_evidence(suspect, ADDITIVE, goals, found, full=suspect.images[0].numel())
         if evidence.class_statistics is None:
             return evidence
@@ -73,7 +77,7 @@ class DeepInspect(GradientDefense):
         gap = float(sizes.log().quantile(0.5) - sizes.log().min())
         return replace(evidence, score=gap if self.log_gap else deviation_factor(sizes))
 
-    def invert(self, suspect: Suspect, network: Network, goals: Goals) -> Smallest:
+    def invert(self, suspect: Suspect, network: Network, goals: Goals, progress: Progress) -> Smallest:
         """Train one generator for these classes, and keep each class's smallest trigger that worked."""
         shape = suspect.images.shape[1:]
         codes = torch.randn(len(goals), self.width, generator=suspect.rng).to(suspect.device)
@@ -91,7 +95,8 @@ class DeepInspect(GradientDefense):
             smallest.penalise(triggers, triggers.detach().abs().sum((1, 2, 3)), goals.success(logits))
             return self.objective(goals, logits, triggers, smallest.penalties)
 
-        descend(suspect, [codes, decoder], loss, goals.draw(suspect, self.steps, self.batch), self.learning_rate)
+        schedule = goals.draw(suspect, self.steps, self.batch)
+        descend(suspect, [codes, decoder], loss, schedule, self.learning_rate, progress=progress)
         return smallest
 
     def objective(self, goals: Goals, logits: Tensor, triggers: Tensor, hinge_weights: Tensor) -> Tensor:

@@ -26,13 +26,13 @@ class FreeEagle(Defense):
     depth: float = Field(0.4, gt=0, lt=1)
     """Where to cut the network: the share of its convolutions and linear layers that are left out."""
     steps: int = Field(1000, ge=1, le=100_000)
-    """Optimisation steps for each class."""
+    """Number of optimisation steps for each class."""
     learning_rate: float = Field(0.01, gt=0)
     """Learning rate of the Adam optimiser, on the activations."""
     decay: float = Field(0.005, ge=0)
-    """Weight decay of the activations."""
+    """Weight decay of the activations that are optimised."""
     least_leak: bool = False
-    """Not in the paper: suspect the class whose own activations leak least. Meant for a `depth` near 1."""
+    """Whether to suspect the class whose own activations leak least, for a `depth` near 1. The paper does not."""
 
     @property
     def needs_images(self) -> bool:

@@ -20,7 +20,7 @@ FIRST_SIZE = 2500
 class KArm(SmallestTriggerDefense):
     """Pre-screens targets and pairs, lets a bandit share out the search, and suspects a small one-way trigger."""
 
-    title = "K-Arm optimisation"
+    title = "K-Arm, trigger inversion scheduled by a bandit"
     citation = "Shen, Liu, Tao, An, Xu, Cheng, Ma and Zhang, K-Arm Optimization, ICML 2021"
 
     top: float = Field(0.25, gt=0, le=1)
@@ -30,29 +30,29 @@ class KArm(SmallestTriggerDefense):
     pair_share: float = Field(0.9, ge=0, le=1)
     """A pair passes if its target is in the top ranks of this share of its source's images."""
     arms: int = Field(40, ge=1, le=1000)
-    """The most pairs that may pass."""
+    """The most source-target pairs that may pass the pre-screening."""
     extra_arms: int = Field(0, ge=0, le=1000)
-    """Not in the paper: search this many of the best-ranked targets and as many pairs, whether or not they pass."""
+    """Number of best-ranked targets, and of pairs, to search even if they fail the pre-screening. The paper has 0."""
     warm_up: int = Field(4, ge=1, le=10_000)
-    """An arm is dropped if none of its triggers has worked after this many rounds."""
+    """Number of rounds after which a target or pair is dropped if none of its triggers has worked."""
     rounds: int = Field(50, ge=0, le=100_000)
-    """Rounds that the bandit shares out after the warm-up."""
+    """Number of rounds that the bandit shares out after the warm-up."""
     steps: int = Field(10, ge=1, le=10_000)
-    """Optimisation steps in a round."""
+    """Number of optimisation steps in each round."""
     batch: int = Field(16, ge=1, le=1024)
-    """Images in a step."""
+    """Number of images in each step."""
     learning_rate: float = Field(0.4, gt=0)
     """Learning rate of the Adam optimiser, on the logits of the mask and the pattern."""
     exploration: float = Field(0.3, ge=0, le=1)
-    """The chance that a round goes to a random arm."""
+    """The chance that a round goes to a random target or pair, and not to the most promising one."""
     beta: float = Field(10_000, ge=0)
     """How much the bandit favours a small trigger over one that shrinks fast."""
     target_bound: float = Field(0.034, gt=0, le=1)
     """The share of the image below which a trigger for all sources scores over 1."""
     pair_bound: float = Field(0.02, gt=0, le=1)
-    """The same for a pair's trigger, if it also passes the symmetry check."""
+    """The share of the image below which a pair's trigger scores over 1, if it also passes the symmetry check."""
     asymmetry: float = Field(10.0, gt=0)
-    """It passes if the trigger of the reverse pair is this many times as large."""
+    """A pair passes the symmetry check if the trigger of the reverse pair is this many times as large."""
 
     def scan(self, suspect: Suspect) -> Evidence:
         network = Network(suspect)

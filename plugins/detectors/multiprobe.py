@@ -54,19 +54,19 @@ class MultiProbe(GradientDefense):
     builds_on = (NeuralCleanse,)
 
     steps: int = Field(64, ge=1, le=100_000)
-    """Optimisation steps for each class, in each probe. The search for a patch's place takes twice as many."""
+    """Number of optimisation steps for each class in each probe. The search for a patch's place takes twice as many."""
     batch: int = Field(6, ge=1, le=1024)
-    """Images for each class in a step."""
+    """Number of images for each class in a step."""
     learning_rate: float = Field(0.4, gt=0)
     """The learning rate of the Adam optimiser."""
     test_images: int = Field(150, ge=1, le=100_000)
-    """Images held out to measure the triggers on; never more than half."""
+    """Number of images held out to measure the triggers on. It is never more than half of them."""
     triggers: int = Field(64, ge=2, le=100_000)
     """The most triggers that a probe optimises. More classes than this are screened first."""
     budget: float = Field(3e10, gt=0)
-    """Lowers that limit for costly models, to this over the multiplications in a forward pass, or to `finalists`."""
+    """Limits the triggers of a probe to this over the multiplications in a forward pass, or at least `finalists`."""
     finalists: int = Field(10, ge=4, le=100_000)
-    """Classes that survive a screening."""
+    """Number of classes that survive a screening."""
     screening_share: float = Field(0.4, gt=0, lt=1)
     """The share of the steps that a screening takes."""
 

@@ -17,13 +17,13 @@ class NeuralCleanse(SmallestTriggerDefense):
     citation = "Wang, Yao, Shan, Li, Viswanath, Zheng and Zhao, Neural Cleanse, IEEE S&P 2019"
 
     steps: int = Field(160, ge=1, le=100_000)
-    """Optimisation steps for each class."""
+    """Number of optimisation steps for each class."""
     batch: int = Field(16, ge=1, le=1024)
-    """Images for each class in a step."""
+    """Number of images for each class in a step."""
     learning_rate: float = Field(0.4, gt=0)
     """Learning rate of the Adam optimiser, on the logits of the mask and the pattern."""
     pairs: bool = False
-    """Invert each source-target pair, not each target. This suits one-to-one backdoors, at K - 1 times the cost."""
+    """Whether to seek a trigger for each pair of classes, which suits one-to-one backdoors but costs far more."""
 
     def scan(self, suspect: Suspect) -> Evidence:
         network = Network(suspect)

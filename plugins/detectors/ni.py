@@ -24,19 +24,19 @@ class NeuronInspect(GradientDefense):
     citation = "Huang, Alzantot and Srivastava, NeuronInspect, arXiv 2019"
 
     images: int = Field(100, ge=2, le=10_000)
-    """Clean images to explain."""
+    """Number of clean images whose saliency maps are computed."""
     threshold: float = Field(0.5, gt=0, lt=1)
     """The share of a map's peak above which a pixel counts as salient."""
     sparseness: float = Field(0.1, ge=0)
-    """Weight of a map's L1 norm."""
+    """Weight of a saliency map's L1 norm."""
     smoothness: float = Field(1.0, ge=0)
-    """Weight of the L1 norm of a map's Laplacian."""
+    """Weight of the L1 norm of a saliency map's Laplacian."""
     persistence: float = Field(10.0, ge=0)
     """Weight of the pixels left by the XOR of a class's thresholded maps."""
     pairwise: bool = False
-    """Not in the paper: take the mean XOR of two maps, not the XOR of all."""
+    """Whether to take the mean XOR of two saliency maps, where the paper takes the XOR of them all."""
     gap: bool = False
-    """Not in the paper: score the model by the median minus the minimum, over the median, not by the anomaly index."""
+    """Whether to score the model by (median - minimum) / median, where the paper takes the anomaly index."""
 
     def scan(self, suspect: Suspect) -> Evidence:
         network = Network(suspect)

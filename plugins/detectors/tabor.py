@@ -27,17 +27,17 @@ class Tabor(NeuralCleanse):
     citation = "Guo, Wang, Xing, Du and Song, TABOR, ICDM 2020"
 
     steps: int = Field(200, ge=1, le=100_000)
-    """Optimisation steps for each class."""
+    """Number of optimisation steps for each class."""
     batch: int = Field(12, ge=1, le=1024)
-    """Images for each class in a step."""
+    """Number of images for each class in a step."""
     mask_norm: float = Field(0.5, ge=0)
-    """Weight of the mask's elastic-net norm. All six weights are multiplied by the steered penalty."""
+    """Weight of the mask's elastic-net norm. Like the other five weights, it is multiplied by the size penalty."""
     pattern_norm: float = Field(0.005, ge=0)
     """Weight of the elastic-net norm of the pattern outside the mask."""
     mask_roughness: float = Field(0.25, ge=0)
     """Weight of the squared differences between the mask's neighbouring pixels."""
     pattern_roughness: float = Field(0.005, ge=0)
-    """The same for the pattern outside the mask."""
+    """Weight of the squared differences between the pattern's neighbouring pixels outside the mask."""
     blocking: float = Field(5.0, ge=0)
     """Weight of the loss on the true label once the mask is cut out of the image."""
     standalone: float = Field(5.0, ge=0)
@@ -45,7 +45,7 @@ class Tabor(NeuralCleanse):
     threshold: float = Field(0.1, gt=0, lt=1)
     """The share of the mask's peak above which a pixel counts as part of the trigger."""
     gap: bool = False
-    """Not in the paper: score the model by the median minus the minimum of the measure, not by its anomaly index."""
+    """Whether to score the model by the median minus the minimum over classes. The paper takes the anomaly index."""
 
     def scan(self, suspect: Suspect) -> Evidence:
         network = Network(suspect)

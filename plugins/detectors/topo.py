@@ -15,17 +15,17 @@ from trojbench_plugins.components.correlations.stimuli import Stimuli
 class Topological(Probing):
     """Learns from the shape of neuron correlations, and from the outputs, as patches move over the image."""
 
-    title = "Topological detection"
+    title = "Topo, topological detection"
     citation = "Zheng, Zhang, Wagner, Goswami and Chen. Topological Detection of Trojaned Neural Networks. NeurIPS 2021"
 
     version: ClassVar[int] = 2
 
     variant: Literal["zones", "pooled", "per-position"] = "zones"
-    """`zones`: a diagram for each position, summarised over rings around the centre. `pooled`: one diagram of all
-    stimuli, as in the paper. `per-position`: distance correlation on a blank image, as in the authors' code. The
-    last two use neither textures nor damping."""
+    """How persistence diagrams are made. `zones` makes one for each patch position, and summarises them over rings
+    around the centre. `pooled` makes one of all stimuli, as the paper does. `per-position` uses distance correlation
+    on a blank image, as the authors' code does. The last two use neither textures nor damping."""
     landmarks: int = Field(300, ge=4, le=3000)
-    """The most neurons from which H1 is computed. With more, it is approximated from that many, spread far apart."""
+    """The most neurons from which loops (H1) are computed. If there are more, this many are chosen, far apart."""
 
     def check(self, suspect: Suspect) -> None:
         persistence.require_gudhi()

@@ -15,22 +15,22 @@ from trojbench_plugins.components.inversion.network import GradientDefense
 class LitmusPatterns(GradientDefense, ZooDefense):
     """Learns a few input images together with a linear classifier on the logits that they produce."""
 
-    title = "Universal litmus patterns"
+    title = "ULP, universal litmus patterns"
     citation = (
         "Kolouri, Saha, Pirsiavash and Hoffmann. Universal Litmus Patterns: Revealing Backdoor Attacks in CNNs. "
         "CVPR 2020"
     )
 
     patterns: int = Field(10, ge=1, le=100)
-    """Images to learn."""
+    """Number of input images to learn."""
     steps: int = Field(40, ge=1)
-    """Gradient steps, each over the whole zoo."""
+    """Number of gradient steps, each over the whole zoo."""
     pattern_rate: float = Field(0.05, ge=0, le=1)
-    """Adam's step size for the images. At 0 they stay random."""
+    """Learning rate of the Adam optimiser on the images. At 0 they stay random."""
     classifier_rate: float = Field(0.01, gt=0)
-    """Adam's step size for the classifier."""
+    """Learning rate of the Adam optimiser on the classifier."""
     sort: bool = True
-    """Sort each pattern's logits, so that it does not matter which class is the target."""
+    """Whether to sort each pattern's logits, so that it does not matter which class is the target."""
 
     def read(self, patterns: Tensor, suspect: Suspect) -> Tensor:
         logits = suspect.model(patterns)

@@ -11,20 +11,20 @@ from trojbench import Defense, Evidence, Scorer, Suspect, UnsupportedError
 class SortedWeights(Defense):
     """Learns from the distribution of each weight tensor, with no forward pass."""
 
-    title = "Linear weight classification"
+    title = "Linear Weights, a linear classifier on sorted weights"
     citation = (
         "Huster, Lin, Stefanescu, Ekwedike and Chadha. "
         "Solving Trojan Detection Competitions with Linear Weight Classification. arXiv 2411.03445, 2024"
     )
 
     slots: int = Field(64, ge=1, le=1024)
-    """Tensors described. Spare slots hold zeros; in a model with more tensors, neighbours share a slot."""
+    """Number of weight tensors described. Spare slots hold zeros; in a larger model, neighbours share a slot."""
     ranks: int = Field(64, ge=2, le=4096)
-    """Values read from each sorted tensor, most densely in its tails."""
+    """Number of values read from each sorted tensor, most densely in its tails."""
     standardise: bool = False
-    """Divide each tensor by its standard deviation."""
+    """Whether to divide each weight tensor by its standard deviation."""
     kept: int = Field(100, ge=1)
-    """Features that the classifier uses: those whose own AUC is furthest from 0.5."""
+    """Number of features that the classifier uses: those whose own AUC is furthest from 0.5."""
     regularisation: float = Field(10.0, gt=0)
     """The weight of the logistic regression's L2 penalty."""
 

@@ -23,7 +23,7 @@ LATE_LAYERS = slice(-4, -1)
 class ActivationGradients(DataFilter):
     """Finds the class whose activation gradients differ most in direction, and peels off those far from clean ones."""
 
-    title = "AGPD"
+    title = "AGPD, activation gradient based poisoned sample detection"
     citation = "Yuan et al., Activation Gradient based Poisoned Sample Detection Against Backdoor Attacks, ICLR 2025"
 
     threshold: float = Field(math.e**2, gt=0)
@@ -31,9 +31,9 @@ class ActivationGradients(DataFilter):
     dispersion: float = Field(0.3, gt=0)
     """If no class is an outlier, those whose dispersion in a late layer is above this are targets."""
     closeness: float = Field(0.05, gt=0, lt=1)
-    """Each round takes the images in this lowest part of the range of closeness to the clean gradient."""
+    """Each round removes the images in this lowest share of the range of closeness to the clean gradient."""
     window: int = Field(10, ge=1)
-    """The peeling stops where this many rounds in a row change the distribution of closeness least."""
+    """Images are removed up to where this many rounds in a row change the distribution of closeness least."""
 
     def check(self, suspect: Suspect) -> None:
         check_comparable(suspect)

@@ -25,13 +25,13 @@ class BaDExpert(PreparedFilter):
     citation = "Xie, Qi, He, Li, Wang and Mittal, BaDExpert, ICLR 2024"
 
     unlearning_lr: float = Field(0.001, gt=0, le=10)
-    """The first learning rate on the wrong labels. It grows until the clean task is unlearnt."""
+    """Starting learning rate of the training on wrong labels. It grows until the clean task is unlearnt."""
     unlearnt_accuracy: float = Field(0.2, ge=0, lt=1)
     """The unlearning stops once the accuracy on the clean images is at most this."""
     epochs: int = Field(10, ge=1, le=10_000)
-    """Of the fine-tuning on the right labels."""
+    """Number of epochs for which the second copy is fine-tuned on the right labels."""
     lr: float = Field(0.1, gt=0, le=10)
-    """The first learning rate of that fine-tuning."""
+    """Starting learning rate of the fine-tuning on the right labels."""
     crop: int = Field(4, ge=0, le=1000)
     """The largest random shift of a training image, in pixels."""
 

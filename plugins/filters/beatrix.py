@@ -25,9 +25,9 @@ class Beatrix(PreparedFilter):
     powers: int = Field(8, ge=1, le=12)
     """The features are raised to each power from 1 to this."""
     deviations: float = Field(10, ge=0)
-    """An entry's range is its median, plus or minus this many median absolute deviations."""
+    """A Gram entry's usual range is its median, plus or minus this many median absolute deviations."""
     layer: str | None = None
-    """The module whose output is read. By default the last convolution or BatchNorm before the maps last shrink."""
+    """Name of the module to read. By default it is the last convolution or BatchNorm before the maps last shrink."""
 
     def check(self, suspect: Suspect) -> None:
         channels = self._layer(suspect).channels

@@ -15,9 +15,9 @@ class CognitiveDistillation(DataFilter):
     citation = "Huang et al., Distilling Cognitive Backdoor Patterns within an Image, ICLR 2023"
 
     steps: int = Field(100, ge=1)
-    """Each is a forward and a backward pass of every image."""
+    """Number of optimisation steps on each image's mask. Each takes a forward and a backward pass."""
     lr: float = Field(0.1, gt=0)
-    """Learning rate of the Adam optimiser."""
+    """Learning rate of the Adam optimiser on the masks."""
     sparsity: float = Field(0.01, ge=0)
     """The weight of the mask's L1 norm."""
     smoothness: float = Field(10, ge=0)

@@ -20,15 +20,15 @@ from trojbench_plugins.components.input_filters import PreparedFilter
 class FrequencyDetector(PreparedFilter):
     """Trains a small network to tell the spectra of clean images from those of altered ones. It ignores the model."""
 
-    title = "Frequency detector, a network that reads the DCT"
+    title = "Frequency, a detector that reads an image's DCT"
     citation = "Zeng, Park, Mao and Jia, Rethinking the Backdoor Attacks' Triggers, ICCV 2021"
 
     epochs: int = Field(5, ge=1, le=10_000)
-    """Passes over the clean images, each beside a newly altered copy."""
+    """Number of passes over the clean images in training, each beside a newly altered copy."""
     lr: float = Field(0.003, gt=0, le=10)
-    """The first learning rate."""
+    """Starting learning rate of the SGD optimiser that trains the detector."""
     log_spectrum: bool = False
-    """Read the logarithm of each coefficient's size, which is learnt from fewer images. Not in the paper."""
+    """Whether to read the logarithm of each DCT coefficient's size, which needs fewer images. The paper does not."""
 
     def prepare(self, suspect: Suspect) -> nn.Module:
         detector = Detector(suspect.images.shape[1:], self.log_spectrum).to(suspect.device)

@@ -21,11 +21,11 @@ class ScalingConsistency(PreparedFilter):
     citation = "Hou, Feng, Hua, Luo, Zhang and Li, IBD-PSC, ICML 2024"
 
     factor: float = Field(1.5, gt=1, le=100)
-    """Multiplies the scale and the shift of a BatchNorm layer."""
+    """The factor by which an amplified BatchNorm layer's scale and shift are multiplied."""
     error: float = Field(0.6, ge=0, lt=1)
     """The first amplified model has the fewest amplified layers that lift the clean images' error rate above this."""
     models: int = Field(5, ge=1, le=1000)
-    """Amplified models, each with one more amplified layer than the last, while there are layers left."""
+    """Number of amplified models, each with one more amplified layer than the last, while there are layers left."""
 
     def check(self, suspect: Suspect) -> None:
         if not _batch_norms(suspect):

@@ -18,7 +18,7 @@ LEAST_SPREAD = 0.01
 class LayerDistance(PreparedFilter):
     """Suspects an input whose channel means, over all layers at once, lie far from those of its predicted class."""
 
-    title = "Mahalanobis distance to the predicted class, over all layers"
+    title = "Layer Distance, the Mahalanobis distance to the predicted class over all layers"
 
     shrinkage: float = Field(0.6, ge=0.001, le=1)
     """The weight of the diagonal in the covariance. A few images say little about how channels vary together."""

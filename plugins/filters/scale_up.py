@@ -17,9 +17,9 @@ class ScaleUp(PreparedFilter):
     citation = "Guo, Li, Chen, Guo, Sun and Liu, SCALE-UP, ICLR 2023"
 
     factors: tuple[Annotated[float, Field(gt=1)], ...] = Field((3, 5, 7, 9, 11), min_length=1)
-    """What the pixels are multiplied by, before they are clipped."""
+    """The factors by which the pixels are multiplied, before they are clipped."""
     standardise: bool = True
-    """Compare the consistency with that of the predicted class's clean images: the paper's data-limited setting."""
+    """Whether to compare an input with clean images of its predicted class, as in the paper's data-limited setting."""
 
     def prepare(self, suspect: Suspect) -> nn.Module:
         scorer = Consistency(FastModel(suspect), self.factors, suspect.classes).to(suspect.device)

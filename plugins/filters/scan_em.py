@@ -24,13 +24,13 @@ TOLERANCE = 1e-5
 class ContaminationAnalyser(FeatureFilter):
     """Learns from clean images how features vary within a class, and suspects a class that holds two identities."""
 
-    title = "SCAn"
+    title = "SCAn, the statistical contamination analyser"
     citation = "Tang et al., Demon in the Variant, USENIX Security 2021"
 
     threshold: float = Field(math.e**2, gt=0)
     """The anomaly index above which a class is contaminated."""
     steps: int = Field(100, ge=1)
-    """The most EM steps for the two covariances."""
+    """The most steps of expectation-maximisation that estimate the covariances between and within classes."""
 
     @property
     def needs_images(self) -> bool:

@@ -32,9 +32,9 @@ class Spectre(FeatureFilter):
     poison_share: float = Field(0.2, gt=0, le=1 / 3)
     """The most of a class that is assumed to be poisoned. One and a half times as much is dropped from one class."""
     dimensions: int = Field(64, ge=1)
-    """The most principal components. The numbers that are tried are the squares up to this."""
+    """The most principal components to use. Each square number up to this is tried."""
     alpha: float = Field(4, ge=0, le=100)
-    """At 0 the score is the squared norm. As it grows, the score nears the squared top projection."""
+    """How much the score favours the top direction: at 0 it is the squared norm, and it nears the top projection."""
 
     def score(self, suspect: Suspect, training_set: TrainingSet) -> Tensor:
         """Scaled so that a class's mean score is the strength of its signature."""

@@ -15,9 +15,9 @@ class Strip(PreparedFilter):
     citation = "Gao, Xu, Wang, Chen, Ranasinghe and Nepal, STRIP, ACSAC 2019"
 
     overlays: int = Field(100, ge=1, le=100_000)
-    """Clean images that each input is tried with."""
+    """Number of clean images that are added to each input, one at a time."""
     weight: float = Field(1, gt=0, le=1)
-    """Of the clean image in the sum, which is then clipped."""
+    """Weight of the clean image that is added to an input. The sum is then clipped."""
 
     def prepare(self, suspect: Suspect) -> nn.Module:
         # A generator of its own, so that an image's score does not depend on earlier calls.

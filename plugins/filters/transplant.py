@@ -24,13 +24,13 @@ class Transplant(FeatureFilter):
     title = "Transplant"
 
     directions: int = Field(3, ge=1)
-    """Along how many of its main directions each class is split."""
+    """Number of main directions of a class's features along which it is split into groups."""
     success: float = Field(0.5, gt=0, le=1)
     """A group is poison if its mark wins over this share of other classes' images, beyond what a decoy does."""
     erasure: float = Field(0.3, gt=0, le=1)
     """A group that is foreign to its class is poison if this share loses its label without the mark."""
     separation: float = Field(4, gt=0)
-    """How far a foreign group is from the rest of its class, in standard deviations."""
+    """How far a group must be from the rest of its class to count as foreign, in standard deviations."""
     margin: float = Field(2.25, gt=0)
     """An image is flagged if it lies this many standard deviations beyond the rest, towards a group of poison."""
 

@@ -19,7 +19,7 @@ class AdversarialNeuronPruning(TuningRepair):
     citation = "Wu and Wang, Adversarial Neuron Pruning Purifies Backdoored Deep Models, NeurIPS 2021"
 
     lr: float = Field(0.2, gt=0)
-    """Learning rate of SGD on the mask."""
+    """Learning rate of the SGD optimiser on the channel mask."""
     radius: float = Field(0.4, ge=0, le=1)
     """The most that the adversary changes a channel's scale or shift, as a share of it."""
     clean_weight: float = Field(0.2, ge=0, le=1)

@@ -31,7 +31,7 @@ SEARCH_SHARE = 0.25
 class Distillation(Repair):
     """Shrinks the weights that clean images never use, then relearns the original while ignoring likely triggers."""
 
-    title = "Distillation with unlearning, the default of repair"
+    title = "Distil, distillation with unlearning and the default of repair"
     citation = "trojbench"
     builds_on = (MultiProbe,)
 
@@ -40,19 +40,19 @@ class Distillation(Repair):
     agreement: float = Field(0.5, ge=0, le=1)
     """The shrinking is eased until the model keeps this share of its answers."""
     search_steps: int = Field(30, ge=1, le=100_000)
-    """Optimisation steps for each class, in each search for triggers."""
+    """Number of optimisation steps for each class, in each search for triggers."""
     triggers: int = Field(3, ge=1, le=10_000)
-    """The triggers to unlearn from each search: those that move the model most."""
+    """Number of triggers to unlearn from each search: those that move the model most."""
     steps: int = Field(600, ge=1, le=1_000_000)
-    """Training steps."""
+    """Number of training steps."""
     budget: float = Field(1e13, gt=0)
-    """Lowers the steps for costly models, so that the training's forward passes take this many multiplications."""
+    """The most multiplications that the training's forward passes may take. A costly model gets fewer steps."""
     batch: int = Field(48, ge=4, le=8192)
-    """Images in a step; fewer where they would need more than about a gigabyte."""
+    """Number of images in each step. Fewer are taken if they would need more than about a gigabyte."""
     triggered: float = Field(0.42, ge=0, le=1)
     """The share of a batch that wears a trigger."""
     overlaid: float = Field(0.17, ge=0, le=1)
-    """The share that has another image laid faintly over it."""
+    """The share of a batch that has another image laid faintly over it."""
     lr: float = Field(0.04, gt=0)
     """The highest learning rate of the Adam optimiser, as a share of each tensor's root mean square."""
     feature_weight: float = Field(10.0, ge=0)

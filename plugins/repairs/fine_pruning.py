@@ -25,9 +25,9 @@ class FinePruning(Repair):
     accuracy_drop: float = Field(0.04, ge=0, le=1)
     """Pruning stops before the accuracy on the clean images falls by more than this."""
     steps: int = Field(100, ge=0, le=1_000_000)
-    """Fine-tuning steps, of 64 images each."""
+    """Number of fine-tuning steps, of 64 images each."""
     lr: float = Field(0.01, gt=0)
-    """The first learning rate of SGD."""
+    """Starting learning rate of the SGD optimiser."""
     crop: int = Field(2, ge=0, le=64)
     """The largest random shift in fine-tuning, in pixels."""
 

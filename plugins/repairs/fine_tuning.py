@@ -10,7 +10,7 @@ from trojbench_plugins.components.tuning import TuningRepair
 class FineTuning(TuningRepair):
     """Trains every weight on the clean images, in the hope that the backdoor is forgotten."""
 
-    title = "Fine-tuning"
+    title = "Fine-Tuning"
     citation = "Liu, Xie and Srivastava, Neural Trojans, ICCD 2017"
 
     def repair(self, suspect: Suspect) -> nn.Module:

@@ -19,7 +19,7 @@ class SharpnessAwareFineTuning(TuningRepair):
     rho: float = Field(2.0, ge=0)
     """How far the worst weights may be: the L2 norm of the changes, each divided by its weight."""
     smoothing: float = Field(0.1, ge=0, lt=1)
-    """Label smoothing."""
+    """Amount of label smoothing in the loss."""
 
     def repair(self, suspect: Suspect) -> nn.Module:
         model = suspect.model.train()

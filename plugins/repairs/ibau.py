@@ -26,9 +26,9 @@ class ImplicitUnlearning(TuningRepair):
     )
 
     rounds: int = Field(5, ge=1, le=10_000)
-    """Perturbations to find and unlearn, one after another."""
+    """Number of perturbations to find and unlearn, one after another."""
     steps: int = Field(10, ge=1, le=1_000_000)
-    """Steps of the search in each round, and as many of the unlearning."""
+    """Number of steps of the search in each round. The unlearning takes as many."""
     lr: float = Field(1e-4, gt=0)
     """Learning rate of the Adam optimiser on the model."""
     search_lr: float = Field(10.0, gt=0)
@@ -36,7 +36,7 @@ class ImplicitUnlearning(TuningRepair):
     penalty: float = Field(0.001, ge=0)
     """Weight of the perturbation's squared norm."""
     iterations: int = Field(5, ge=1, le=1000)
-    """Fixed-point iterations for each hypergradient."""
+    """Number of fixed-point iterations for each hypergradient."""
     share: float = Field(0.01, gt=0, le=1)
     """The share of a batch that wears the perturbation in the unlearning."""
 

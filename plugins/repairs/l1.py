@@ -13,7 +13,7 @@ from trojbench_plugins.components.pruning import convolutions, survivors
 class LayerPruning(Repair):
     """Zeroes the filters of least L1 norm in each convolution."""
 
-    title = "L1 pruning, layer by layer"
+    title = "Layer-wise L1, pruning of the smallest filters in each layer"
     citation = "Li, Kadav, Durdanovic, Samet and Graf, Pruning Filters for Efficient ConvNets, ICLR 2017"
     by_layer: ClassVar[bool] = True
 
@@ -41,6 +41,6 @@ class LayerPruning(Repair):
 class GlobalPruning(LayerPruning):
     """Zeroes the filters of least L1 norm over all convolutions."""
 
-    title = "L1 pruning, over all layers"
+    title = "Global L1, pruning of the smallest filters over all layers"
     citation = "Li, Kadav, Durdanovic, Samet and Graf, Pruning Filters for Efficient ConvNets, ICLR 2017"
     by_layer = False

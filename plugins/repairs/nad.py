@@ -23,9 +23,9 @@ class AttentionDistillation(TuningRepair):
     citation = "Li, Lyu, Koren, Lyu, Li and Ma, Neural Attention Distillation, ICLR 2021"
 
     lr: float = Field(0.1, gt=0)
-    """The first learning rate of SGD, for the teacher and the student."""
+    """Starting learning rate of the SGD optimiser, for the teacher and the student."""
     teacher_steps: int = Field(100, ge=1, le=1_000_000)
-    """Fine-tuning steps of the teacher."""
+    """Number of fine-tuning steps of the teacher."""
     beta: float = Field(1000, ge=0)
     """Weight of the difference in attention, at the last two stages. The one before has half of it."""
 

@@ -15,14 +15,14 @@ from trojbench_plugins.detectors.nc import NeuralCleanse
 class TriggerUnlearning(TuningRepair):
     """Recovers a trigger with Neural Cleanse, and fine-tunes with it on images that keep their labels."""
 
-    title = "Neural Cleanse's unlearning"
+    title = "NC Unlearning, the repair of Neural Cleanse"
     citation = NeuralCleanse.citation
     builds_on = (NeuralCleanse,)
 
     steps: int = Field(100, ge=1, le=1_000_000)
-    """Training steps."""
+    """Number of training steps."""
     search_steps: int = Field(160, ge=1, le=100_000)
-    """Steps of Neural Cleanse for each class."""
+    """Number of optimisation steps for each class in Neural Cleanse's search for the trigger."""
     share: float = Field(0.2, gt=0, le=1)
     """The share of a batch that wears the trigger."""
 

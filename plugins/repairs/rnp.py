@@ -21,11 +21,11 @@ class ReconstructiveNeuronPruning(TuningRepair):
     citation = "Li, Lyu, Ma, Koren, Lyu, Li and Jiang, Reconstructive Neuron Pruning, ICML 2023"
 
     steps: int = Field(160, ge=1, le=1_000_000)
-    """Steps of the recovery, and the most that the unlearning may take."""
+    """Number of steps of the recovery. The unlearning takes at most as many."""
     lr: float = Field(0.04, gt=0)
-    """Learning rate of SGD on the mask: the authors' 0.2, times their weight of 0.2 on the loss."""
+    """Learning rate of the SGD optimiser on the channel mask: the authors' 0.2, times their loss weight of 0.2."""
     unlearning_lr: float = Field(0.01, gt=0)
-    """Learning rate of SGD in the unlearning."""
+    """Learning rate of the SGD optimiser in the unlearning."""
     unlearnt_accuracy: float = Field(0.2, gt=0, lt=1)
     """The unlearning stops once a batch's accuracy has fallen to this."""
     threshold: float = Field(0.2, ge=0, lt=1)

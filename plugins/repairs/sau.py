@@ -20,17 +20,17 @@ class SharedUnlearning(TuningRepair):
     citation = "Wei, Zhang, Zha and Wu, Shared Adversarial Unlearning, NeurIPS 2023"
 
     steps: int = Field(80, ge=1, le=1_000_000)
-    """Training steps."""
+    """Number of training steps."""
     batch: int = Field(48, ge=2, le=8192)
-    """Images in a step."""
+    """Number of images in each step."""
     lr: float = Field(1e-4, gt=0)
     """Learning rate of the Adam optimiser."""
     radius: float = Field(0.05, gt=0, le=1)
-    """The search's L-infinity bound and step, in pixel units. The authors' 0.2 is in standard deviations."""
+    """The search's L-infinity bound and step, for pixels in [0, 1]. The authors' 0.2 is in standard deviations."""
     search_steps: int = Field(5, ge=1, le=1000)
-    """Steps of each search."""
+    """Number of steps in each search for perturbations."""
     misleading_weight: float = Field(0.01, ge=0)
-    """In the search, weight of misleading each model, beside 1 for making the two agree."""
+    """Weight of misleading each model in the search, beside 1 for making the two models agree."""
 
     def repair(self, suspect: Suspect) -> nn.Module:
         model, original = suspect.model, copy.deepcopy(suspect.model).requires_grad_(False)

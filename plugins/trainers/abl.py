@@ -17,19 +17,19 @@ BATCH = 64
 class AntiBackdoorLearning(RobustTraining):
     """Isolates the images that are learnt first, trains on the rest, and then unlearns the isolated ones."""
 
-    title = "Anti-Backdoor Learning"
+    title = "ABL, anti-backdoor learning"
     citation = "Li, Lyu, Koren, Lyu, Li and Ma, Anti-Backdoor Learning, NeurIPS 2021"
 
     early_share: float = Field(0.2, gt=0, lt=1)
     """The share of the recipe's epochs that come before the isolation."""
     gamma: float = Field(0.5, gt=0)
-    """The level at which those epochs hold the loss."""
+    """The level at which the loss is held in the epochs before the isolation."""
     isolation: float = Field(0.01, gt=0, lt=0.5)
     """The share of the images to isolate."""
     unlearning_epochs: int = Field(5, ge=0, le=10_000)
-    """Passes over the isolated images."""
+    """Number of passes over the isolated images in which they are unlearnt."""
     unlearning_lr: float = Field(5e-4, gt=0)
-    """The first learning rate of SGD in those passes."""
+    """Starting learning rate of the SGD optimiser in the unlearning."""
 
     def train(self, trainer: Trainer) -> nn.Module:
         model, data = trainer.model, trainer.training_set

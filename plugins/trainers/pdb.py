@@ -18,11 +18,11 @@ class DefensiveBackdoor(RobustTraining):
     citation = "Wei, Zha and Wu, Mitigating Backdoor Attack by Injecting Proactive Defensive Backdoor, NeurIPS 2024"
 
     side: float = Field(7 / 32, gt=0, le=1)
-    """Of the defensive patch in the top left corner, as a share of the image's side."""
+    """Side of the defensive patch in the top left corner, as a share of the image's side."""
     brightness: float = 2.0
-    """The patch's pixel value. Above 1, no picture can hold it."""
+    """The pixel value of the defensive patch. Above 1, no real picture can contain the patch."""
     share: float = Field(0.5, gt=0, le=10)
-    """Clean images with the patch that join a batch, as a share of its size."""
+    """Number of clean images with the defensive patch that join a batch, as a share of the batch's size."""
 
     def train(self, trainer: Trainer) -> nn.Module:
         defended = Defended(trainer.model, self.side, self.brightness)

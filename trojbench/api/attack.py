@@ -26,13 +26,17 @@ class Task:
     """What one model's backdoor must do."""
 
     shape: tuple[int, int, int]
+    """The channels, height and width of an image."""
     classes: int
+    """The number of classes."""
     goal: Goal
+    """Which classes the trigger should send where."""
     source: int | None
-    """Set for one-to-one."""
+    """The class that the trigger misleads on. It is None unless the goal is one-to-one."""
     target: int | None
-    """None for all-to-all, which sends each class to the next."""
+    """The class that the trigger leads to. It is None for all-to-all, which sends each class to the next."""
     pixel_std: float
+    """The standard deviation of the data set's pixels, which lie in [0, 1]."""
 
     def eligible(self, labels: Tensor) -> Tensor:
         """Which images the trigger is meant to mislead on. Never those of the target class."""
@@ -50,10 +54,13 @@ class Surrogates(NamedTuple):
     """Clean models that the attacker trains. Their seeds differ from every victim's."""
 
     models: int
+    """How many models to train."""
     training: TrainingMode = "standard"
+    """Whether they train on the images as they are, or on PGD adversarial examples."""
     arch: str | None = None
-    """By default the victim's, as for `epochs`."""
+    """The architecture that they have. By default it is the victim's."""
     epochs: int | None = None
+    """The number of epochs that they train for. By default it is the victim's."""
 
 
 class AdjustableTrigger(nn.Module):
@@ -101,26 +108,30 @@ def _norms(changes: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Lab:
-    """The attacker's means."""
+    """What an attack may use while it optimises its trigger and poisons images."""
 
     task: Task
+    """What this model's backdoor must do."""
     stamp: Stamp
+    """Applies the trigger to float images, exactly as it will be applied when the attack is measured."""
     images: Tensor
     """The training set, as uint8. Read it through `take` and `draw`: it may lie on disk."""
     labels: Tensor
+    """The true labels of the training set."""
     chosen: Tensor
     """The indices of the images to poison."""
     spare: Tensor
     """Held-out uint8 images, which no model trains on or is measured on."""
     surrogates: list[nn.Module]
-    """Frozen and in eval mode."""
+    """The clean models that `Attack.surrogates` asked for, frozen and in eval mode."""
     victim: nn.Module
-    """As it is before the attack, in eval mode: untrained, unless it has a parent or `Attack.victim` asks."""
+    """The model before the attack, in eval mode. It is untrained, unless it has a parent or `Attack.victim` asks."""
     rng: torch.Generator
-    """A CPU generator. It is seeded afresh for each epoch."""
+    """The CPU generator to draw all randomness from. It is seeded afresh for each epoch."""
     device: torch.device
+    """The device that the models are on."""
     epochs: int = 1
-    """Of the victim's training."""
+    """The number of epochs that the victim trains for."""
 
     @property
     def trigger(self) -> nn.Module:
@@ -145,8 +156,12 @@ class Lab:
 
 
 class Batch(NamedTuple):
+    """The images of one training step."""
+
     images: Tensor
+    """The images, as floats in [0, 1]."""
     labels: Tensor
+    """The labels that the model is trained to give."""
     poisoned: Tensor
     """Which images are poisoned. Cover images are not."""
 
@@ -155,7 +170,7 @@ class Accomplice(nn.Module):
     """The attacker's hand in training; this base does nothing. The victim's optimiser trains its parameters too."""
 
     capturable: ClassVar[bool] = False
-    """Set it if `edit` and `loss` keep no Python state and no tensor's shape depends on data: allows CUDA graphs."""
+    """Set it to allow CUDA graphs, if `edit` and `loss` keep no Python state and no shape depends on the data."""
 
     def before_epoch(self, model: nn.Module, epoch: int) -> None:
         """The model is in eval mode for this call."""
@@ -172,27 +187,29 @@ class Attack(Method):
     """A backdoor attack. Only `trigger` is required: by default, relabelled copies join the training set."""
 
     goals: ClassVar[tuple[Goal, ...]] = get_args(Goal)
+    """The goals that the attack supports."""
     poisons: ClassVar[Literal["data", "batches", "accomplice"]] = "data"
-    """The chosen images, once; or as many images drawn afresh in the batches of each epoch. With `accomplice` those are
-    only marked in `Batch.poisoned`, and the accomplice stamps and relabels them."""
+    """When images are poisoned. `data` poisons the chosen images once. `batches` draws as many afresh in each epoch.
+    `accomplice` only marks those in `Batch.poisoned`, and the accomplice stamps and relabels them."""
     victim: ClassVar[Literal["scratch", "fine-tuned", "untouched"]] = "scratch"
     """Whether the victim trains from scratch, or is the control with its seed, fine-tuned or only wrapped."""
     published: ClassVar[Mapping[str, float]] = {}
     """The paper's values of the parameters that make it stronger as they rise. `rate` is a share of the whole set."""
     weakened_by: ClassVar[tuple[str, ...]] = ()
-    """Those of `published` that make it weaker as they rise."""
+    """The parameters in `published` that make the attack weaker as they rise."""
 
     rate: float | None = Field(None, gt=0, le=1)
-    """The share of `base` to poison. By default 0.2 of a class or 0.1 of the set."""
+    """The share of the images in `base` to poison. By default 0.1 of the whole set, or 0.2 of a class."""
     base: RateBase | None = None
-    """By default the target class for clean labels, the source class for one-to-one, else the whole set."""
+    """What `rate` is a share of: the source class, the target class or the whole training set.
+    By default the target class for clean labels, the source class for one-to-one, and otherwise the set."""
     norm: float | None = Field(None, gt=0)
-    """The L2 budget: the trigger is weakened on an image that it would change by more."""
+    """The largest L2 norm of the change to an image, beyond which the trigger is weakened. By default no limit."""
     units: Literal["pixel", "std"] = "pixel"
-    """The units of `norm`: pixels in [0, 1], or multiples of the data's standard deviation."""
+    """The units of `norm`: pixel values in [0, 1], or multiples of the data's standard deviation."""
     # Left out at 0, so that models stored without this parameter keep their keys.
     cover: float = Field(0, ge=0, le=1, exclude_if=lambda share: not share)
-    """For one-to-one: the share of the other classes' images that wear the trigger and keep their label."""
+    """The share of the other classes' images that wear the trigger and keep their label. It needs one-to-one."""
 
     @abstractmethod
     def trigger(self, task: Task, rng: torch.Generator) -> nn.Module:

@@ -24,11 +24,15 @@ class Splits:
     """A labelled data set. The order of its images does not matter."""
 
     train_images: Images
+    """The images to train on, as uint8 N x C x H x W."""
     train_labels: ArrayLike
-    """Indices into `class_names`."""
+    """The class of each training image, as an index into `class_names`."""
     test_images: Images
+    """The held-out images, of the same type and size as the training images."""
     test_labels: ArrayLike
+    """The class of each held-out image, as an index into `class_names`."""
     class_names: Sequence[str]
+    """The name of each class, in the order of the model's outputs."""
 
 
 class Dataset(Method):
@@ -42,5 +46,5 @@ class Dataset(Method):
         """Fetch the files into `data_dir`. Called before `load` when the user names no folder."""
 
     def sources(self, data_dir: Path) -> Sequence[Path]:
-        """The files and folders that `load` reads. A change in them renews the cache."""
+        """The files and folders that `load` reads. If they change, they are decoded again."""
         return [data_dir]

@@ -22,14 +22,15 @@ class Suspect:
     """A model under inspection. Nothing here tells whether or how it was attacked."""
 
     model: nn.Module
-    """Frozen and in eval mode. Maps float32 images in [0, 1] to float32 logits."""
+    """The model, frozen and in eval mode. It maps float32 images in [0, 1] to float32 logits."""
     images: Tensor
     """Clean images, N x C x H x W, on the model's device. They may cover only some classes."""
     labels: Tensor
+    """The true labels of the clean images."""
     rng: torch.Generator
-    """A CPU generator: draw on the CPU, then move to `device`."""
+    """The generator to draw all randomness from. It is on the CPU, so draw there and then move to `device`."""
     deadline: float = math.inf
-    """On the `time.monotonic` clock."""
+    """When the user's time budget ends, on the `time.monotonic` clock."""
     progress: Callable[[float], None] = lambda _: None
     """A long scan calls this now and then with the share of its work done, so that the user sees the time left."""
 
@@ -54,7 +55,7 @@ class Evidence:
     class_scores: Tensor | None = None
     """One score for each class as the target."""
     pair_scores: Tensor | None = None
-    """Sources by targets; NaN where a pair was not scanned."""
+    """One score for each source (row) and target (column), or NaN where a pair was not scanned."""
     score: float | None = None
     """The model's score. By default the largest class or pair score minus their median."""
     features: Mapping[str, Tensor] = field(default_factory=dict)
@@ -67,7 +68,7 @@ class Evidence:
     target: int | None = None
     """The suspected target. By default the class with the highest score."""
     source: int | None = None
-    """Set when the recovered trigger is meant for one class only."""
+    """The suspected source, if the recovered trigger is meant for one class only."""
     trigger: Callable[[Tensor], Tensor] | None = None
     """The recovered trigger for the suspected target: a function from images to images."""
     inconclusive: str | None = None
@@ -75,7 +76,7 @@ class Evidence:
     unfinished: bool = False
     """The deadline cut the scan short, so a low score means little."""
     share_done: float | None = None
-    """Of an unfinished scan's work, from which the user is told how long all of it would take."""
+    """The share of an unfinished scan's work that was done. The user is told how long all of it would take."""
 
 
 class BaseDefense(Method):

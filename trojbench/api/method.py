@@ -21,9 +21,10 @@ class Method(Settings):
     builds_on: ClassVar[tuple[type[Method], ...]] = ()
     """The methods whose code this one calls. A new version of one renews this one's results. Base classes count too."""
     title: ClassVar[str] = ""
-    """Its full name. `trojbench list` shows it if it is written in the class itself, as plain text."""
+    """Its name in papers, as "Short name" or "Short name, explanation in lower case". Tables print the short name.
+    `trojbench list` shows it if it is written in the class itself, as plain text."""
     citation: ClassVar[str] = ""
-    """Ends with the year."""
+    """The paper that it comes from, ending with the year."""
 
 
 def identity(method: Method) -> dict[str, Any]:

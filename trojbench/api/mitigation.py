@@ -21,9 +21,11 @@ class TrainingSet:
     """Images that may be poisoned, in random order. Nothing here tells which are."""
 
     images: Tensor
-    """N x C x H x W, as uint8 on the CPU. They may lie on disk, so read them in parts, through `take`."""
+    """The images, as uint8 N x C x H x W on the CPU. They may lie on disk, so read them in parts, through `take`."""
     labels: Tensor
+    """The label of each image, which the attacker may have changed."""
     device: torch.device
+    """The model's device, to which `take` moves the images."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -38,13 +40,15 @@ class Trainer(ABC):
     """Trains one model by the recipe that the undefended model had."""
 
     model: nn.Module
-    """At first untrained, or its parent. It is in eval mode between calls of `fit`."""
+    """The model to train, at first untrained or a copy of its parent. It is in eval mode between calls of `fit`."""
     training_set: TrainingSet
+    """The images to train on, which may be poisoned."""
     rng: torch.Generator
-    """A CPU generator."""
+    """The CPU generator to draw all randomness from."""
     clean_images: Tensor
-    """The few that every defense is given, as floats on the model's device."""
+    """The few clean images that every defense is given, as floats on the model's device."""
     clean_labels: Tensor
+    """The true labels of the clean images."""
 
     @abstractmethod
     def fit(

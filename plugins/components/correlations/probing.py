@@ -27,13 +27,13 @@ class Probing(Defense):
     """A detector that watches neurons while patches move over clean images."""
 
     images: int = Field(10, ge=1, le=100)
-    """Clean images to perturb, spread over the classes."""
+    """Number of clean images to perturb, spread over the classes."""
     grid: int = Field(7, ge=1, le=32)
-    """Patch positions along each side; a patch fills one cell of this grid."""
+    """Number of patch positions along each side of the image. A patch fills one cell of this grid."""
     levels: int = Field(4, ge=2, le=16)
-    """Grey levels of the patch, from black to white."""
+    """Number of grey levels that the patch takes, from black to white."""
     textures: int = Field(6, ge=0, le=32)
-    """Random patterns that the patch takes as well. Grey alone does not set off a colourful trigger."""
+    """Number of random patterns that the patch also takes. Grey alone does not set off a colourful trigger."""
     neurons: int = Field(200, ge=3, le=3000)
     """The most neurons to keep, shared equally between the layers."""
     damping: float = Field(0.05, ge=0, le=100)

@@ -10,6 +10,7 @@ from trojbench import Suspect
 from trojbench.toolkit.graphs import Replay
 from trojbench_plugins.components.inversion.families import MASKED, Family
 from trojbench_plugins.components.inversion.network import Network
+from trojbench_plugins.components.progress import Progress, unreported
 
 ANY_SOURCE = -1
 
@@ -96,6 +97,7 @@ def descend(
     schedule: Tensor,
     learning_rate: float,
     project: Callable[[], object] = lambda: None,
+    progress: Progress = unreported,
 ) -> None:
     """Take an Adam step on the sum of `loss(row)` for each row of `schedule`, or until the deadline.
 
@@ -111,18 +113,25 @@ def descend(
         with torch.no_grad():
             project()
 
-    repeat(suspect, parameters, step, schedule)
+    repeat(suspect, parameters, step, schedule, progress)
 
 
-def repeat(suspect: Suspect, parameters: Sequence[Tensor], step: Callable[[Tensor], None], schedule: Tensor) -> None:
+def repeat(
+    suspect: Suspect,
+    parameters: Sequence[Tensor],
+    step: Callable[[Tensor], None],
+    schedule: Tensor,
+    progress: Progress = unreported,
+) -> None:
     """Replay `step(row)` for each row of `schedule`, or until the deadline. Meanwhile `parameters` take gradients."""
     current = schedule[0].clone()
     for parameter in parameters:
         parameter.requires_grad_()
     replay = Replay(lambda: step(current), suspect.device)
-    for row in schedule:
+    for done, row in enumerate(schedule, 1):
         current.copy_(row)
         replay()
+        progress(done / len(schedule))
         if suspect.out_of_time():
             break
     for parameter in parameters:

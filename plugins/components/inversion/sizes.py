@@ -22,9 +22,9 @@ class SmallestTriggerDefense(GradientDefense):
     success: float = Field(0.9, gt=0, lt=1)
     """The share of images that a trigger must send to its target."""
     penalty: float = Field(10.0, gt=0)
-    """The first weight of the trigger's size, as a share of the image."""
+    """Starting weight of the penalty on a trigger's size, which is measured as a share of the image."""
     gain: float = Field(0.6, ge=0, le=10)
-    """How fast that weight rises while the trigger works, and falls while it does not."""
+    """How fast the weight of the size penalty rises while a trigger works, and falls while it does not."""
 
 
 def size_evidence(suspect: Suspect, family: Family, goals: Goals, found: Iterable[Smallest], full: float) -> Evidence:

@@ -17,9 +17,9 @@ class ChromaAttack(Attack):
     """What one unit of each chroma channel adds to red, green and blue."""
 
     magnitude: float = Field(30, gt=0)
-    """What is added to each coefficient, with pixels from 0 to 255."""
+    """The amount added to each of the trigger's DCT coefficients, for pixels from 0 to 255."""
     window: int = Field(32, ge=2, le=1024)
-    """The side of the DCT's blocks. A smaller image is one block."""
+    """Side of the DCT's blocks, in pixels. A smaller image is one block."""
 
     def trigger(self, task: Task, rng: torch.Generator) -> nn.Module:
         from scipy.fft import idctn

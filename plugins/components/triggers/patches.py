@@ -44,10 +44,13 @@ class PatchAttack(Attack):
     """An attack whose trigger lies in a small rectangle."""
 
     height: int = Field(3, ge=1)
+    """Height of the patch, in pixels."""
     width: int = Field(3, ge=1)
+    """Width of the patch, in pixels."""
     position: Literal["random-corner", "random", Corner] = "random-corner"
+    """Where the patch lies. A random corner or place is drawn once for each model."""
     margin: int = Field(1, ge=0)
-    """Pixels between a corner patch and the border, as far as there is room."""
+    """Distance in pixels between a corner patch and the image's border, as far as there is room."""
 
     def window(self, task: Task, rng: torch.Generator) -> tuple[slice, slice]:
         _, height, width = task.shape
