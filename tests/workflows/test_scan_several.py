@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ import trojbench
 from trojbench import Evidence, InputError
 from trojbench.data import samples
 from trojbench.toolkit import pictures
+from trojbench.workflows.scanning import saving
 
 pytestmark = pytest.mark.usefixtures("folder")
 OPTIONS = {"arch": f"{HERE}:network", "defense": Corner(), "threshold": 5}
@@ -151,6 +153,30 @@ def test_ctrl_c_keeps_the_finished_results():
     assert "1 of 2 models: 1 suspicious." in result.stdout
     assert [(row["file"], row["verdict"]) for row in rows_of("out")] == [("bad.pt", "suspicious")]
     assert "1 of 2 models" in Path("out/report.html").read_text()
+
+
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_the_table_is_not_rewritten_after_each_of_many_models(monkeypatch, interrupted):
+    """On a clock where a model takes a second, and so do 100 rows of the table."""
+    clock, written = [0.0], []
+
+    def slow_table(results, total, out):
+        written.append(len(results))
+        clock[0] += len(results) / 100
+        saving.save_table(results, total, out)
+
+    def tick(*_):
+        clock[0] += 1
+
+    names = [f"{number}.pt" for number in range(41)]
+    copy("bad.pt", *names)
+    monkeypatch.setattr("time.monotonic", lambda: clock[0])
+    monkeypatch.setattr("trojbench.workflows.scan.save_table", slow_table)
+    options = OPTIONS | {"defense": InterruptedIfClean(), "out": "out", "on_result": tick}
+    with pytest.raises(KeyboardInterrupt) if interrupted else nullcontext():
+        trojbench.scan(names + ["clean.pt"] * interrupted, "images", **options)
+    assert written[:3] == [1, 2, 3] and len(written) < 20
+    assert [row["file"] for row in rows_of("out")] == names
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")

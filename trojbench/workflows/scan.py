@@ -1,5 +1,6 @@
 """`scan`: a verdict on each of one or more models, for Python and the command line."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeIs
@@ -24,6 +25,8 @@ from trojbench.workflows.scanning.scanner import Scanner
 
 type Listener = Callable[[ScanResult, int], None]
 """Takes each result as soon as it is ready, and the number of models in all."""
+TABLE_TIME_SHARE = 0.05
+"""The most of a scan's time that goes to rewriting its table, which grows with every model."""
 
 
 def scan(
@@ -94,21 +97,32 @@ def _of_several(
     if others:
         scanner.progress.say(f"Passing over {len(others)} file(s) without a model's suffix, such as {others[0]}.")
     results: list[ScanResult] = []
-    for name in models:
-        scanner.progress.next_model(name, len(results), len(models))
-        try:
-            with failures.exits_as_errors():
-                result = scanner.of_file(name, folder)
-        except Exception as error:
-            defense = ", ".join(detector.name for detector in scanner.detectors)
-            result = ScanResult("error", failures.reason(error), defense, None, 0, 0, 0, file=name)
-        results.append(result)
-        on_result(result, len(models))
-        # After each model, so that an interruption loses nothing that is finished.
-        if out:
-            save_report(result, out / report_folder(result))
-            save_table(results, len(models), out)
+    reported, tabled, table_due = 0, 0, time.monotonic()
+    try:
+        for name in models:
+            scanner.progress.next_model(name, len(results), len(models))
+            results.append(_of_one(scanner, name, folder))
+            on_result(results[-1], len(models))
+            if not out:
+                continue
+            save_report(results[-1], out / report_folder(results[-1]))
+            reported = len(results)
+            if (started := time.monotonic()) >= table_due:
+                save_table(results, len(models), out)
+                tabled, table_due = reported, started + (time.monotonic() - started) / TABLE_TIME_SHARE
+    finally:  # Also after Ctrl-C, so that nothing finished is lost.
+        if out and tabled < reported:
+            save_table(results[:reported], len(models), out)
     return results
+
+
+def _of_one(scanner: Scanner, name: str, folder: CleanFolder | None) -> ScanResult:
+    try:
+        with failures.exits_as_errors():
+            return scanner.of_file(name, folder)
+    except Exception as error:
+        defense = ", ".join(detector.name for detector in scanner.detectors)
+        return ScanResult("error", failures.reason(error), defense, None, 0, 0, 0, file=name)
 
 
 def _is_path(value: object) -> TypeIs[Source]:

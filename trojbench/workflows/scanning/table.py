@@ -24,9 +24,7 @@ def table_view(results: Sequence[ScanResult], total: int) -> View:
     rows = [_cells(result) for result in results]
     names = dict.fromkeys(name for row in rows for name in row)
     header = [name for name in names if any(row.get(name) for row in rows)]
-    cells = [
-        [Cell(printable(row.get(name, "")), bold=row["Verdict"] == "suspicious") for name in header] for row in rows
-    ]
+    cells = [[Cell(printable(row.get(name, ""))) for name in header] for row in rows]
     counts = Counter(result.verdict for result in results)
     verdicts = [f"{counts[name]} {name.replace('-', ' ')}" for name in reversed(GRAVITY) if name in counts]
     scanned = f"{total} model{'s' * (total > 1)}" if len(results) == total else f"{len(results)} of {total} models"
