@@ -1,0 +1,1 @@
+"""One trojbench plugin of each kind, a file for each. Copy this package to start your own."""
