@@ -210,7 +210,7 @@ def test_every_suite_can_be_planned(bench, suite):
 
 
 def test_no_command_loses_a_file_that_it_did_not_write(cli):
-    assert cli("run", "--attack", "badnet", *QUICK, "--set", "recipe.lr=1e-9")[1].count("near chance") == 1
+    assert cli("run", "--attack", "badnet", *QUICK, "--set", "recipe.lr=1e-9")[1].count("near chance") == 2
     assert cli("leaderboard", "results")[0] == 0
     assert Path("results/records.jsonl").exists() and Path("results/report.html").exists()
 

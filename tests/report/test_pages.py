@@ -4,6 +4,7 @@ import re
 
 import pytest
 from browser import CHROMIUM, CONTROL, chromium
+from made_up import large_zoo
 from test_records import zoo
 
 from trojbench.report.page import _PAGES
@@ -19,6 +20,17 @@ BARS = """{% extends "base.html" %}{% block content %}<table>
 <tr><td>net-2</td><td>10</td><td></td></tr>
 <tr><td>net-1</td><td>-3</td><td data-sort="0"><div></div></td></tr>
 </tbody></table>{% endblock %}"""
+
+NAMES_IN_VIEW = """{
+  const table = document.querySelector('[aria-label="%s"]'), box = table.parentNode;
+  box.scrollIntoView();
+  box.scrollTo(1e6, 1e6);
+  const row = table.rows[table.rows.length - 1], last = row.cells.length - 1;
+  [...row.querySelectorAll("th"), table.rows[0].cells[last], row.cells[last]].every((cell) => {
+    const place = cell.getBoundingClientRect();
+    return cell.contains(document.elementFromPoint(place.right - 3, place.bottom - 3));
+  }) && box.scrollLeft + box.scrollTop > 0;
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -64,23 +76,39 @@ def test_columns_sort_both_ways_with_blanks_last(show):
     assert numbers == [[10, 9, 2, 1], [1, 2, 9, 10], [2, 10, 1, 9], [1, 10, 2, 9], [9, 10, 1, 2], [1, 10, 9, 2]]
 
 
-def test_the_keyboard_reaches_a_cells_command_and_is_never_trapped(show, report):
+def test_the_keyboard_reaches_and_copies_a_cells_command_and_is_never_trapped(show, report):
     page = show(report.page())
     page.evaluate("var cancelled = []; addEventListener('keydown', e => e.defaultPrevented && cancelled.push(e.key))")
-    page.press("Tab")
-    assert page.evaluate(FOCUS) == "Attack"
+    page.evaluate("var copied; addEventListener('copy', () => copied = getSelection().toString().trim())")
+    page.evaluate("document.querySelector('[aria-label=\"Detectors by attack\"] th button').focus()")
     page.press("PageDown")
     page.press("f", modifiers=CONTROL)
-    page.press("Tab", "Tab")
-    assert page.evaluate(FOCUS) == "badnet" and page.evaluate("cancelled") == []
+    assert page.evaluate(FOCUS) == "Defense" and page.evaluate("cancelled") == []
 
-    # The body of a table is one stop; then come the four headers of the next.
-    page.press(*["Tab"] * 5, "ArrowDown", "ArrowRight", "Enter")
-    assert page.evaluate("getSelection().toString().trim()") == "trojbench run --attack badnet --defense b"
+    # After the other three headers, the body of the table is one stop.
+    page.press(*["Tab"] * 4, "ArrowDown", "ArrowRight", "Enter")
+    assert page.evaluate("document.getElementById('command-cell').textContent").startswith(
+        "Detectors by attack: b, badnet is 1.00"
+    )
+    assert page.evaluate(FOCUS) == "Copy"
+    page.press("Enter")
+    assert page.evaluate("copied") == "trojbench run --attack badnet --defense b" and page.evaluate(FOCUS) == "Copied"
     is_open = "document.getElementById('command').matches(':popover-open')"
     assert page.evaluate(is_open)
-    page.press("Escape", "Tab")
-    assert not page.evaluate(is_open) and page.evaluate(FOCUS) == "Attack"
+    page.press("Escape")
+    assert not page.evaluate(is_open) and page.evaluate(FOCUS).startswith("1.00")
+    page.press("Tab")
+    assert page.evaluate(FOCUS) == "PDF"
+
+
+@pytest.mark.parametrize("width", [360, 1280])
+def test_names_stay_in_view_when_a_large_table_scrolls(show, width):
+    page = show(Report("", [large_zoo(detectors=4, repairs=0, filters=0)]).page())
+    page.call("Emulation.setDeviceMetricsOverride", width=width, height=640, deviceScaleFactor=1, mobile=width < 500)
+    page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    for title in ("Detectors by attack", "Detection"):
+        assert page.evaluate(NAMES_IN_VIEW % title)
 
 
 def test_each_figure_stands_under_the_heading_of_its_table(report):
@@ -95,7 +123,7 @@ def test_each_figure_stands_under_the_heading_of_its_table(report):
 
 
 def test_the_heat_map_marks_missing_cells_and_says_why(report):
-    ((caption, figure),) = heat_map(report.sections[0].tables)
+    ((caption, figure),) = heat_map(report.sections[0].tables, report.names)
     assert [text.get_text() for text in figure.axes[0].texts].count("n/a") == 4
     (table,) = (view for view in report.sections[0].views if view.name == "auc")
     for text in (caption, table.note):

@@ -1,15 +1,16 @@
 import io
+import re
 from pathlib import Path
+from urllib.parse import unquote
 
 import pandas as pd
 import pytest
 from conftest import IMPLANTS
 from detectors import LearntStripes, Noise, Stripes
-from hypothesis import given
-from hypothesis import strategies as st
+from made_up import large_zoo
 
 from trojbench import InputError
-from trojbench.report.formats import Cell, View, to_csv, to_latex
+from trojbench.report.formats import to_csv
 from trojbench.report.leaderboard import Leaderboard
 from trojbench.report.publish import Report
 from trojbench.results import records
@@ -93,25 +94,12 @@ def test_users_text_stays_text(recorded):
     file = recorded("one", "badnet,tb", [Stripes, Noise], admit_asr=0)
     file.write_text(file.read_text().replace('"badnet"', '"=1+1"').replace('"Stripes"', r'"<b>$\\x_&%</b>"'))
     report = Report("<i>", records.load(file))
-    files, page = report.text_files(), report.page()
+    files, page = report.files(), report.page()
     assert pd.read_csv(io.StringIO(files["attacks.csv"])).attack[0] == "'=1+1"
     assert not any(",=1+1" in text or "\n=1+1" in text for name, text in files.items() if name.endswith(".csv"))
     assert "<b>$" not in page and "<i>" not in page and "&lt;b&gt;$" in page
     assert r"\textless{}b\textgreater{}\$\textbackslash{}x\_\&\%" in files["tables/detection.tex"]
     assert r"\<b\>" in files["tables/detection.md"]
-
-
-@given(st.text(alphabet="ab\\{}$&#%_^~<>[]\n", max_size=12))
-def test_no_text_changes_a_latex_tables_structure(text):
-    row = to_latex(View("", "", "", ["x", "y"], [[Cell(text), Cell("z")]])).splitlines()[8]
-    for escaped in (
-        *(f"\\{c}" for c in "&%$#_{}"),
-        *(rf"\text{n}{{}}" for n in ("backslash", "asciitilde", "asciicircum", "less", "greater")),
-        "{[}",
-        "{]}",
-    ):
-        row = row.replace(escaped, "")
-    assert row.strip("ab ") == r"& z \\"
 
 
 def test_negative_numbers_stay_numbers():
@@ -125,3 +113,22 @@ def test_a_detector_that_met_only_some_attacks_is_not_ranked_on_all(recorded):
     files = recorded("a", "badnet,tb", Stripes, admit_asr=0), recorded("b", "badnet", Noise, admit_asr=0)
     table = Report("", records.merge(zoo for file in files for zoo in records.load(file))).tables["detection"]
     assert list(table[table.attack == "all"].defense) == ["Stripes"] and "Noise" in set(table.defense)
+
+
+def test_the_front_page_ranks_each_kind_and_every_link_leads_somewhere(tmp_path):
+    for place in ("one #1", "two"):
+        (tmp_path / place).mkdir()
+        (tmp_path / place / "records.jsonl").write_text(records.dump([large_zoo(3, 4, 2, 2, models=5)]))
+    board = Leaderboard(tmp_path)
+    board.write()
+    views = [standing.view for standing in board.standings]
+    assert [view.title for view in views] == [
+        f"{kind} on CIFAR-10" for kind in ("Detectors", "Repairs", "Input filters")
+    ]
+    for view in views:
+        merits = [float(row[2].text.split()[0]) for row in view.rows]
+        assert merits == sorted(merits, reverse=True) and "Seconds" in view.header
+    for page in tmp_path.rglob("*.html"):
+        links = re.findall(r'<a href="([^"#]+)"', page.read_text())
+        assert {".csv", ".tex", ".html"} <= {Path(link).suffix for link in links}
+        assert [link for link in links if not (page.parent / unquote(link)).is_file()] == []

@@ -74,9 +74,9 @@ def test_best_cells_follow_welchs_test():
     assert means.p_differ(samples["a"], samples["b"]) == pytest.approx(
         stats.ttest_ind(samples["a"], samples["b"], equal_var=False).pvalue
     )
-    assert means.best(samples) == {"a", "b"}
-    assert means.best({"a": [1, 1], "b": [1, 1]}) == set()
-    assert means.best(samples | {"lone": [1.0]}) == set()
+    assert means.tied_with_best(samples) == {"a", "b"}
+    assert means.tied_with_best({"a": [1, 1], "b": [1, 1]}) == {"a", "b"}
+    assert means.tied_with_best(samples | {"lone": [1.0]}) == set()
 
 
 @given(scores, scores)

@@ -62,7 +62,11 @@ def literals(kind: str, name: str) -> dict[str, Any]:
     lines = [
         line for node in tree.body if getattr(node, "name", None) == entry.attr for line in ast.iter_child_nodes(node)
     ]
-    assigned = [(line.targets[0], line.value) for line in lines if isinstance(line, ast.Assign)]
+    assigned: list[tuple[ast.expr, ast.expr | None]] = [
+        (line.targets[0] if isinstance(line, ast.Assign) else line.target, line.value)
+        for line in lines
+        if isinstance(line, ast.Assign | ast.AnnAssign)
+    ]
     return {ast.unparse(target): value.value for target, value in assigned if isinstance(value, ast.Constant)}
 
 

@@ -1,31 +1,20 @@
-"""Tables as CSV, Markdown and LaTeX. Users' text stays text in each."""
+"""Tables for people, and their CSV and Markdown. Users' text stays text in each."""
 
+import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import pairwise
+from typing import Any, Literal
 
 import pandas as pd
-
-LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",
-    "]": "{]}",
-    "*": "{*}",
-    "±": r"$\pm$",
-    "†": r"$^\dagger$",
-    "\n": " ",
-}
 
 
 @dataclass(frozen=True)
 class Cell:
     text: str
-    bold: bool = False
+    mark: Literal["", "best", "tied"] = ""
+    """`tied`: a test cannot tell it from the best."""
     command: str = ""
     """What reproduces it."""
 
@@ -39,6 +28,29 @@ class View:
     note: str
     header: list[str]
     rows: list[list[Cell]]
+    keys: int = 1
+    """How many columns name a row."""
+    across: str = ""
+    """What the other columns are, if they are all of one kind, such as attacks."""
+
+
+@dataclass(frozen=True)
+class Plot:
+    name: str
+    caption: str
+    files: dict[str, bytes]
+    """By suffix."""
+
+
+def fitting(sizes: Sequence[float], room: float) -> list[range]:
+    """Consecutive groups, each as long as fits. An item that is larger than the room stands alone."""
+    starts, used = [], math.inf
+    for at, size in enumerate(sizes):
+        if used + size > room:
+            starts.append(at)
+            used = 0
+        used += size
+    return [range(*ends) for ends in pairwise([*starts, len(sizes)])]
 
 
 def _defuse(value: Any) -> Any:
@@ -65,34 +77,11 @@ def markdown_text(text: str) -> str:
 
 
 def to_markdown(view: View) -> str:
-    rows = [[f"**{markdown_text(c.text)}**" if c.bold else markdown_text(c.text) for c in row] for row in view.rows]
+    return f"### {markdown_text(view.title)}\n\n{markdown_text(view.note)}\n\n{markdown_table(view)}"
+
+
+def markdown_table(view: View) -> str:
+    forms = {"": "{}", "best": "**{}**", "tied": "*{}*"}
+    rows = [[forms[cell.mark].format(markdown_text(cell.text)) for cell in row] for row in view.rows]
     lines = [[markdown_text(name) for name in view.header], ["---"] * len(view.header), *rows]
-    table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
-    return f"### {markdown_text(view.title)}\n\n{markdown_text(view.note)}\n\n{table}"
-
-
-def to_latex(view: View) -> str:
-    def escape(text: str) -> str:
-        return text.translate(str.maketrans(LATEX))
-
-    def line(cells: list[Cell]) -> str:
-        return " & ".join(rf"\textbf{{{escape(c.text)}}}" if c.bold else escape(c.text) for c in cells) + r" \\"
-
-    lines = [
-        r"% Needs \usepackage{booktabs}",
-        r"\begin{table}",
-        r"\centering\small",
-        rf"\caption{{{escape(view.title)}. {escape(view.note)}}}",
-        rf"\begin{{tabular}}{{{'l' * len(view.header)}}}",
-        r"\toprule",
-        line([Cell(name) for name in view.header]),
-        r"\midrule",
-        *map(line, view.rows),
-        r"\bottomrule",
-        r"\end{tabular}",
-        r"\end{table}",
-    ]
-    return "\n".join(lines) + "\n"
-
-
-WRITERS = {"csv": view_to_csv, "md": to_markdown, "tex": to_latex}
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)

@@ -1,13 +1,17 @@
-"""The leaderboards: a report for each folder of records, and one page over them all."""
+"""The leaderboards: a report for each folder of records, and a front page that ranks the defenses."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from urllib.parse import quote
 
 from trojbench.api.errors import InputError
 from trojbench.config.suites import suite_title
 from trojbench.report.formats import markdown_text, to_markdown
+from trojbench.report.names import Names
 from trojbench.report.page import render
-from trojbench.report.publish import Report, check_no_foreign_tables, view_files
+from trojbench.report.publish import Report, check_no_foreign_tables, distinct, view_files
 from trojbench.report.quoted import published_view, quoted_views
+from trojbench.report.standings import Standing, standings
 from trojbench.results import records
 from trojbench.runtime.writing import whole_or_nothing, write_files
 
@@ -30,37 +34,52 @@ class Leaderboard:
                     self.reports[place].views = [published_view(published, self.reports[place].sections)]
         if not self.reports:
             raise InputError(f"{folder} holds no records. Copy a run's records.jsonl into a folder under it.")
-        largest_first = sorted(self.reports.items(), key=lambda item: -len(item[1].tables["scores"]))
-        self.reports = dict(largest_first)
+        for report, title in zip(self.reports.values(), distinct(r.title for r in self.reports.values()), strict=True):
+            report.title = title
         sections = [section for report in self.reports.values() for section in report.sections]
         self.quoted = quoted_views(folder / QUOTED, sections) if (folder / QUOTED).exists() else []
+        self.standings = list(standings(self.reports))
 
-    def text_files(self) -> dict[str, str]:
-        files = view_files({view.name: view for view in self.quoted})
+    def kept_files(self) -> dict[str, str]:
+        """Those that are worth keeping in version control. The rest are built on demand."""
+        files = {"rankings.md": _rankings(self.standings)}
         for place, report in self.reports.items():
-            own = report.text_files() | {"summary.md": _summary(report)}
+            own = report.table_files() | {"summary.md": _summary(report)}
             files |= {(place / name).as_posix(): text for name, text in own.items()}
         return files
 
     def stale_files(self) -> list[str]:
-        """The files under tables/ are built on demand, so they may be missing."""
+        def is_stale(path: Path, text: str) -> bool:
+            return not path.exists() or path.read_text(encoding="utf-8") != text
 
-        def is_stale(name: str, text: str) -> bool:
-            path = self.folder / name
-            return path.read_text(encoding="utf-8") != text if path.exists() else "tables" not in Path(name).parts
-
-        return [name for name, text in self.text_files().items() if is_stale(name, text)]
+        return [name for name, text in self.kept_files().items() if is_stale(self.folder / name, text)]
 
     def write(self) -> None:
-        files = self.text_files() | {"index.html": render("leaderboard.html", board=self)}
-        for place in self.reports:
+        files: dict[str, str | bytes] = {"index.html": render("leaderboard.html", board=self), **self.kept_files()}
+        if self.quoted:
+            files["papers.html"] = render("papers.html", views=self.quoted)
+        names = Names([zoo for report in self.reports.values() for zoo in report.zoos])
+        for view in (*self.quoted, *(standing.view for standing in self.standings)):
+            files |= view_files("", view, names.for_print(view))
+        for place, report in self.reports.items():
             check_no_foreign_tables(self.folder / place)
+            own = report.files("suite.html", home="../index.html" if place.name else "index.html")
+            files |= {(place / name).as_posix(): content for name, content in own.items()}
         with whole_or_nothing(self.folder, ".leaderboard-files.json") as draft:
             write_files(draft, files)
 
 
+def _rankings(standings: Sequence[Standing]) -> str:
+    parts = [
+        f"{to_markdown(standing.view)}\n[The whole suite]({quote((standing.place / 'summary.md').as_posix())})\n"
+        for standing in standings
+    ]
+    return "\n".join(["# The defenses, ranked\n", *parts])
+
+
 def _summary(report: Report) -> str:
-    parts = [f"# {markdown_text(report.title)}\n", *map(to_markdown, report.views)]
+    parts = [f"# {markdown_text(report.title)}\n", markdown_text(" ".join(report.answer)) + "\n"]
+    parts += [markdown_text(report.names.legend) + "\n", *map(to_markdown, report.views)]
     for section in report.sections:
         parts.append(f"## {markdown_text(section.zoo.name)}\n\n{markdown_text(section.scale)}.\n")
         parts.append("    " + " ".join(section.command.splitlines()) + "\n")

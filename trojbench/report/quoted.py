@@ -7,8 +7,9 @@ from typing import Any
 import pandas as pd
 
 from trojbench.report.formats import Cell, View
+from trojbench.report.layouts import Column, explained, listing
 from trojbench.report.publish import Section, slug
-from trojbench.report.views import ATTACK_COLUMNS, Column, listing
+from trojbench.report.views import ATTACK_COLUMNS
 from trojbench.toolkit.digits import with_interval, with_spread
 from trojbench.toolkit.roc import CHANCE
 from trojbench.toolkit.tables import read_table
@@ -26,7 +27,7 @@ def quoted_views(path: Path, sections: Sequence[Section]) -> list[View]:
     for paper, own in quotes.groupby("paper", sort=False):
         pairs = [(q, s) for q in own.itertuples() for s, v in zip(sections, variants, strict=True) if v == q.variant]
         if rows := [row for pair in pairs for row in _beside(*pair)]:
-            views.append(View(f"quoted-{slug(paper)}", f"Beside the {paper}", NOTE, HEADER, rows))
+            views.append(explained(View(f"quoted-{slug(paper)}", f"Beside the {paper}", NOTE, HEADER, rows, keys=2)))
     return views
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 from trojbench.models.chance import LEAST_GAIN
 from trojbench.report.views import Tables, ranked_detection
 from trojbench.results.detection import ALL
-from trojbench.results.records import Records
+from trojbench.results.records import ModelRecord, Records
 from trojbench.toolkit.digits import number, percent
 from trojbench.toolkit.roc import CHANCE
 
@@ -25,7 +25,7 @@ def read(zoo: Records, tables: Tables) -> list[str]:
     if len(detection) > FEW_ROWS and (detection.attack == ALL).any():
         detection = detection[detection.attack == ALL]
     attacks = [sentence for row in tables["attacks"].itertuples() for sentence in _attack(row)]
-    return [*attacks, *map(_detector, detection.sort_index().itertuples()), *_others(tables), *_troubles(zoo)]
+    return [*_troubles(zoo), *attacks, *map(_detector, detection.sort_index().itertuples()), *_others(tables)]
 
 
 def _attack(row: Any) -> Iterator[str]:
@@ -71,7 +71,7 @@ def _troubles(zoo: Records) -> Iterator[str]:
     trained = [model for model in zoo.models if not model.failure]
     for attack, count in Counter(model.attack for model in trained if not model.admitted).items():
         yield f"{count} {attack} model(s) fell short in ASR or accuracy, and are left out of the detection tables."
-    if guessing := sum(_near_chance(model.measures) for model in trained):
+    if guessing := sum(map(near_chance, trained)):
         advice = "train for longer" if zoo.protocol.recipe else "check --mean, --std and the class order"
         yield f"{guessing} model(s) are near chance on clean images, so their ASR and scores mean little: {advice}."
     for model in [model for model in zoo.models if model.failure][:FEW_ROWS]:
@@ -82,5 +82,6 @@ def _troubles(zoo: Records) -> Iterator[str]:
             yield f"{name}: {count} {'scan' if name in zoo.detectors else 'job'}(s) {status}: {reason}"
 
 
-def _near_chance(measures: dict[str, Any]) -> bool:
+def near_chance(model: ModelRecord) -> bool:
+    measures: dict[str, Any] = model.measures
     return "classes" in measures and measures["acc"] < LEAST_GAIN + (1 - LEAST_GAIN) / measures["classes"]

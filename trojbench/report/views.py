@@ -1,12 +1,14 @@
 """The tables of numbers, laid out for reading."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
 from trojbench.report.formats import Cell, View
-from trojbench.results import means
+from trojbench.report.layouts import Best, Column, attack_order, explained, listing, marked, matrix
+from trojbench.results import means, rankings
 from trojbench.results.attacks import measured, victims_of
 from trojbench.results.detection import ALL
 from trojbench.results.records import Records
@@ -15,7 +17,7 @@ from trojbench.toolkit.digits import number, p_value, with_interval, with_spread
 from trojbench.toolkit.roc import CHANCE
 
 Tables = Mapping[str, pd.DataFrame]
-Column = Callable[[Any], str]
+ACCURACY_ALONE = "Accuracy alone"
 
 
 def _auc(row: Any) -> str:
@@ -30,34 +32,22 @@ def _text(value: Any) -> str:
     return "" if pd.isna(value) else str(value)
 
 
-def listing(name: str, title: str, note: str, table: pd.DataFrame, columns: Mapping[str, Column]) -> View:
-    """A line for each row of `table`. Empty columns are left out."""
-    rows = list(table.itertuples())
-    texts = {header: [column(row) for row in rows] for header, column in columns.items()}
-    texts = {header: column for header, column in texts.items() if any(column)}
-    cells = [[Cell(texts[h][at], command=getattr(row, "command", "")) for h in texts] for at, row in enumerate(rows)]
-    return View(name, title, note, list(texts), cells)
-
-
-def attack_order(table: pd.DataFrame) -> list[str]:
-    return sorted(table.sort_index().attack.unique(), key=lambda attack: attack != ALL)
-
-
-def matrix(name: str, title: str, note: str, table: pd.DataFrame, text: Column) -> View:
-    """Defenses by attacks, in the order of `table`."""
-    cells = {(row.defense, row.attack): Cell(text(row), command=row.command) for row in table.itertuples()}
-    attacks = attack_order(table)
-    rows = [[Cell(d), *(cells.get((d, attack), Cell("")) for attack in attacks)] for d in table.defense.unique()]
-    return View(name, title, note, ["Defense", *attacks], rows)
-
-
 def ranked_detection(tables: Tables) -> pd.DataFrame:
     """The whole detectors, best first."""
-    table = tables["detection"]
-    table = table[~table.defense.str.contains("/", regex=False)] if len(table) else table
+    table = rankings.whole_detectors(tables["detection"])
     overall = table[table.attack == ALL] if (table.attack == ALL).any() else table
     merit = table.defense.map(overall.groupby("defense").auc.mean()).astype(float).round(9)
     return table.loc[merit.sort_values(ascending=False, kind="stable").index]
+
+
+def accuracy_caveat(ranking: pd.DataFrame) -> str:
+    """A clause for a ranking of detectors that lost accuracy could explain."""
+    floor = ranking.auc_from_acc.round(2).iloc[0] if len(ranking) else 0
+    reach = f"low clean accuracy alone reaches an AUC of {number(floor, 2)}"
+    if floor > max(CHANCE, ranking.auc.round(2).max()):
+        return f"{reach}, which beats every detector"
+    notable = floor >= rankings.NOTABLE_AUC_FROM_ACC
+    return f"{reach}, so a detector may score well without finding a trigger" if notable else ""
 
 
 def missing_aucs(table: pd.DataFrame) -> Iterator[str]:
@@ -101,7 +91,7 @@ def attack_view(tables: Tables) -> View:
         note += " Without trigger is how often that model gives the attacker's label anyway."
     if tables["attacks"].stronger.any():
         note += " The last column gives the settings that exceed the paper's; there, rate is a share of the whole set."
-    return listing("attacks", "Attacks", note, tables["attacks"], ATTACK_COLUMNS)
+    return listing("attacks", "Attacks", note, tables["attacks"], ATTACK_COLUMNS, {"ACC": max, "ASR": max})
 
 
 def trigger_view(tables: Tables) -> View:
@@ -116,18 +106,19 @@ def trigger_view(tables: Tables) -> View:
         "Flipped": lambda row: number(row.flip_rate),
         "Changed settings": lambda row: row.settings,
     }
+    best: dict[str, Best] = {"L2": min, "PSNR": max, "SSIM": max}
     note = (
         "Distortion is in pixel units, after clipping. Twin MSE is the mean squared gap to the control's softmax "
         "outputs on clean images; Flipped is the share of predictions that the trigger changes."
     )
-    return listing("triggers", "Triggers", note, tables["attacks"].dropna(subset="l2"), columns)
+    return listing("triggers", "Triggers", note, tables["attacks"].dropna(subset="l2"), columns, best)
 
 
 def detection_view(tables: Tables) -> View:
     columns: dict[str, Column] = {
         "Attack": lambda row: row.attack,
         "Defense": lambda row: row.defense,
-        "Poisoned/clean": _counts,
+        "Poisoned / clean": _counts,
         "AUC [95%]": _auc,
         "Accuracy": lambda row: number(row.accuracy, 2),
         "TPR": lambda row: number(row.tpr, 2),
@@ -144,13 +135,18 @@ def detection_view(tables: Tables) -> View:
         "The threshold aims at 5% false positives on the other folds' controls. "
         "AUC from ACC is the floor that low clean accuracy alone reaches."
     )
-    return listing("detection", "Detection", note, tables["detection"], columns)
+    return listing("detection", "Detection", note, tables["detection"], columns, {"AUC [95%]": max, "Accuracy": max})
 
 
 def ranking_view(tables: Tables) -> View:
     table = ranked_detection(tables)
-    note = " ".join(["AUC with its 95% interval; the best detector first.", *missing_aucs(table)])
-    return matrix("auc", "Detectors by attack", note, table, _auc)
+    note = f"AUC with its 95% interval, the best detector first. {ACCURACY_ALONE} suspects the less accurate models."
+    view = matrix("auc", "Detectors by attack", note, table, _auc)
+    floors = table.dropna(subset="auc_from_acc").groupby("attack").auc_from_acc.first()
+    last = [Cell(ACCURACY_ALONE), *(Cell(number(floors.get(attack), 2)) for attack in view.header[1:])]
+    caveat = accuracy_caveat(rankings.detectors(table.assign(experiment="")))
+    notes = [*([f"Note that {caveat}."] if caveat else []), view.note, *missing_aucs(table)]
+    return replace(view, note=" ".join(notes), rows=[*view.rows, last] if len(floors) else view.rows)
 
 
 def aiv_view(tables: Tables) -> View:
@@ -169,13 +165,13 @@ def comparison_view(tables: Tables) -> View:
         "Attack": lambda row: row.attack,
         "Defense": lambda row: row.defense,
         "Against": lambda row: row.rival,
-        "Poisoned/clean": _counts,
+        "Poisoned / clean": _counts,
         "Difference in AUC [95%]": lambda row: with_interval(row.difference, row.low, row.high, 0),
     }
     table = tables["comparisons"]
     table = table[table.attack == ALL] if len(table) > 30 and (table.attack == ALL).any() else table
     note = "On the models that both scanned. Related models count as one in the interval."
-    return listing("comparisons", "Paired comparisons", note, table, columns)
+    return replace(listing("comparisons", "Paired comparisons", note, table, columns), keys=3)
 
 
 def unseen_view(tables: Tables) -> View:
@@ -183,7 +179,9 @@ def unseen_view(tables: Tables) -> View:
     return matrix("unseen", "Leave one attack out", note, tables["unseen"], _auc)
 
 
-def _defense_listing(name: str, title: str, note: str, tables: Tables, measures: Mapping[str, Column]) -> View:
+def _defense_listing(
+    name: str, title: str, note: str, tables: Tables, measures: Mapping[str, Column], best: Mapping[str, Best]
+) -> View:
     columns: dict[str, Column] = {
         "Attack": lambda row: row.attack,
         "Defense": lambda row: row.defense,
@@ -194,7 +192,7 @@ def _defense_listing(name: str, title: str, note: str, tables: Tables, measures:
         "Failed": lambda row: str(row.failed or ""),
         "Note": lambda row: _text(row.note),
     }
-    return listing(name, title, f"Mean ± SD over models. {note}", tables[name], columns)
+    return listing(name, title, f"Mean ± SD over models. {note}", tables[name], columns, best)
 
 
 def mitigation_view(tables: Tables) -> View:
@@ -210,7 +208,9 @@ def mitigation_view(tables: Tables) -> View:
         "RA is the share of triggered images that get their true label. DER sets the fall in ASR against the fall in "
         "ACC: doing nothing scores 0.5, and removing a perfect backdoor at no cost scores 1."
     )
-    return _defense_listing("mitigation", "Repairs and retraining", note, tables, columns)
+    return _defense_listing(
+        "mitigation", "Repairs and retraining", note, tables, columns, {"ACC": max, "ASR": min, "RA": max, "DER": max}
+    )
 
 
 def filter_view(tables: Tables) -> View:
@@ -221,7 +221,7 @@ def filter_view(tables: Tables) -> View:
         "FPR": lambda row: number(row.fpr, 2),
     }
     note = "The threshold aims at 5% false positives on other clean images, unless a filter has a rule of its own."
-    return _defense_listing("filters", "Filters of images", note, tables, columns)
+    return _defense_listing("filters", "Filters of images", note, tables, columns, {"AUC": max, "TPR": max})
 
 
 def pruning_view(tables: Tables) -> View:
@@ -255,21 +255,22 @@ def zoo_views(tables: Tables) -> list[View]:
 def paper_views(zoos: Sequence[Records]) -> list[View]:
     """ACC and ASR in the twin paper's shape: a line for each zoo and a column for each attack."""
     attacks = list(dict.fromkeys(attack for zoo in zoos for attack in zoo.attacks))
-    note = (
-        "Mean ± SD. Bold: the best in its line, and all that Welch's t-test at 5% cannot tell from it, unless all tie."
-    )
+    note = "Mean ± SD. Bold: the best for each experiment. Italic: Welch's t-test at 5% cannot tell it from the best."
     stronger = [a for a in attacks if any(zoo.methods.get(a, {}).get("stronger") for zoo in zoos)]
-    note += " * Stronger than published in some line; its table of attacks says how." if stronger else ""
+    note += " * Stronger than published in some experiment; its table of attacks says how." if stronger else ""
     header, views = ["Experiment", *(f"{attack}*" if attack in stronger else attack for attack in attacks)], []
     for measure, title in (("acc", "Clean accuracy by attack"), ("asr", "Attack success rate by attack")):
         rows = []
         for zoo in zoos:
             samples = {attack: measured(victims_of(zoo, attack), measure) for attack in attacks}
-            leaders = means.best(samples)
-            cells = [
-                Cell(with_spread(means.mean(values), means.spread(values)), attack in leaders, reproduce(zoo, attack))
-                for attack, values in samples.items()
-            ]
-            rows += [[Cell(zoo.name), *cells]] if any(samples.values()) else []
-        views += [View(measure, title, note, header, rows)] if rows else []
+            rows += [[Cell(zoo.name), *_compared(zoo, samples)]] if any(samples.values()) else []
+        views += [explained(View(measure, title, note, header, rows, across="Attack"))] if rows else []
     return views
+
+
+def _compared(zoo: Records, samples: Mapping[str, Sequence[float]]) -> list[Cell]:
+    texts = {attack: with_spread(means.mean(values), means.spread(values)) for attack, values in samples.items()}
+    cells = marked([Cell(text, command=reproduce(zoo, attack)) for attack, text in texts.items()])
+    tied = means.tied_with_best(samples) if any(cell.mark for cell in cells) else set()
+    pairs = zip(samples, cells, strict=True)
+    return [replace(cell, mark="tied") if attack in tied and not cell.mark else cell for attack, cell in pairs]

@@ -38,9 +38,8 @@ def p_differ(first: Sequence[float], second: Sequence[float]) -> float:
     return float(2 * stdtr(freedom, -gap / math.sqrt(errors.sum())))
 
 
-def best(samples: Mapping[str, Sequence[float]]) -> set[str]:
-    """The highest mean and all that a t-test cannot tell from it; nothing if that is every sample, or has no test."""
+def tied_with_best(samples: Mapping[str, Sequence[float]]) -> set[str]:
+    """The samples that Welch's test cannot tell from the one with the highest mean, which is among them."""
     top = max(filter(len, samples.values()), key=lambda values: (float(np.mean(values)), len(values)), default=[])
     testable = {name: values for name, values in samples.items() if min(len(values), len(top)) > 1}
-    leaders = {name for name, values in testable.items() if p_differ(values, top) >= SIGNIFICANCE}
-    return leaders if len(leaders) < len(testable) else set()
+    return {name for name, values in testable.items() if p_differ(values, top) >= SIGNIFICANCE}

@@ -11,6 +11,8 @@ from trojbench.api.errors import InputError, validated
 
 FORMAT = 1
 CLEAN = "clean"
+DESCRIPTIONS = ("changed", "kind", "stronger", "title")
+"""What the records say of a method beyond its version and parameters."""
 
 
 class _Record(BaseModel):
@@ -130,7 +132,7 @@ class Records(_Record):
 
     def identity(self, method: str) -> dict[str, Any]:
         """All that decides a method's results."""
-        return {key: value for key, value in self.methods[method].items() if key not in ("changed", "kind", "stronger")}
+        return {key: value for key, value in self.methods[method].items() if key not in DESCRIPTIONS}
 
     def is_learnt(self, defense: str) -> bool:
         return any(model.scans[defense].fit for model in self.models if defense in model.scans)

@@ -13,7 +13,7 @@ from trojbench.config import registry
 from trojbench.engine.job import Context, Job, Result
 from trojbench.stages.jobs import ModelJob, Stage
 from trojbench.stages.train import Train
-from trojbench.toolkit.pictures import figure_png
+from trojbench.toolkit.pictures import figure_files
 
 TRIGGERED_IMAGES = 200
 
@@ -28,6 +28,7 @@ class AnalysedModel(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Analysis(Stage):
     stage = "analysis"
+    version = 2
 
     name: str
     models: tuple[AnalysedModel, ...]
@@ -64,7 +65,8 @@ class Analysis(Stage):
         study = registry.load("analyses", self.name)(self._subjects(context), self.seed)
         tables = {name: json.loads(table.to_json(orient="split", index=False)) for name, table in study.tables.items()}
         pictures = {
-            str(number): torch.frombuffer(bytearray(figure_png(figure)), dtype=torch.uint8)
+            f"{number}.{suffix}": torch.frombuffer(bytearray(content), dtype=torch.uint8)
             for number, figure in enumerate(study.figures.values())
+            for suffix, content in figure_files(figure).items()
         }
         return Result({"tables": tables, "captions": list(study.figures), "notes": study.notes}, pictures)

@@ -35,6 +35,10 @@ def with_interval(value: Any, low: Any, high: Any, null: float) -> str:
     return "" if pd.isna(value) else f"{number(value, 2)} [{number(low, 2, null)}, {number(high, 2, null)}]"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def duration(seconds: float) -> str:
     for unit, size in (("days", 86_400), ("h", 3600), ("min", 60)):
         if seconds >= 1.5 * size:

@@ -18,6 +18,7 @@ from trojbench.api.errors import InputError
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+FIGURE_FORMATS = ("png", "pdf", "svg")
 Shape = tuple[int, int, int]
 
 SUFFIXES = frozenset(
@@ -92,7 +93,17 @@ def png(image: Tensor) -> bytes:
     return buffer.getvalue()
 
 
-def figure_png(figure: Figure) -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=130, bbox_inches="tight")
-    return buffer.getvalue()
+def figure_files(figure: Figure) -> dict[str, bytes]:
+    """By the suffix of each format."""
+    from matplotlib import rc_context
+
+    files = {}
+    # Publishers refuse the Type 3 fonts that are matplotlib's default.
+    with rc_context({"pdf.fonttype": 42}):
+        figure.draw_without_rendering()
+        bounds = figure.get_tightbbox().padded(0.08)
+        for suffix in FIGURE_FORMATS:
+            buffer = io.BytesIO()
+            figure.savefig(buffer, format=suffix, dpi=130, bbox_inches=bounds)
+            files[suffix] = buffer.getvalue()
+    return files

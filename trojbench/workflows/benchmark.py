@@ -107,13 +107,10 @@ class Benchmark:
 
     def _write(self, results: Results, out: Path) -> None:
         report = results.report
-        write_files(
-            out, report.text_files() | {"records.jsonl": records.dump(report.zoos), "report.html": report.page()}
-        )
+        write_files(out, report.files() | {"records.jsonl": records.dump(report.zoos)})
         for section, finished in zip(report.sections, results.finished, strict=True):
-            own = section.slug if len(report.sections) > 1 else ""
             for validation in finished.validations:
-                file = out / "detectors" / own / f"{validation.defense.label}.safetensors"
+                file = out / "detectors" / section.folder / f"{validation.defense.label}.safetensors"
                 save_detector(file, validation, finished.records, self.store, results.failures)
             if self.logger:
-                write_curves(self.logger, finished.zoo, self.store, out / "logs" / own)
+                write_curves(self.logger, finished.zoo, self.store, out / "logs" / section.folder)

@@ -7,11 +7,11 @@ import pandas as pd
 
 from trojbench.engine.job import Job
 from trojbench.engine.store import Store
-from trojbench.report.formats import Cell, View
-from trojbench.report.publish import Extras
+from trojbench.report.formats import Cell, Plot, View
+from trojbench.report.publish import Extras, slug
 from trojbench.stages.detect import Scan
 from trojbench.stages.metrics import side_by_side
-from trojbench.toolkit.pictures import png
+from trojbench.toolkit.pictures import FIGURE_FORMATS, png
 from trojbench.workflows.collect import Finished
 
 
@@ -23,11 +23,13 @@ def gather_extras(finished: Finished, store: Store, failures: Mapping[str, str])
             continue
         study, pictures = store.result(job.key), store.tensors(job.key)
         extras.notes += study["notes"]
-        extras.figures |= {caption: pictures[str(n)].numpy().tobytes() for n, caption in enumerate(study["captions"])}
+        for number, caption in enumerate(study["captions"]):
+            files = {suffix: pictures[f"{number}.{suffix}"].numpy().tobytes() for suffix in FIGURE_FORMATS}
+            extras.plots.append(Plot(f"analysis-{len(extras.plots) + 1}", caption, files))
         for name, table in study["tables"].items():
-            extras.tables[name] = pd.DataFrame(table["data"], columns=table["columns"])
+            extras.tables[slug(name)] = pd.DataFrame(table["data"], columns=table["columns"])
             rows = [[Cell(_text(value)) for value in row] for row in table["data"]]
-            extras.views.append(View(name, name.replace("_", " ").capitalize(), "", table["columns"], rows))
+            extras.views.append(View(slug(name), name.replace("_", " ").capitalize(), "", table["columns"], rows))
     return extras
 
 

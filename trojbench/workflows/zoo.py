@@ -82,7 +82,9 @@ class Zoo:
 
     def blank_records(self) -> Records:
         methods = {
-            choice.label: choice.identity | {"changed": choice.changed} for choice in (*self.attacks, *self.defenses)
+            choice.label: choice.identity
+            | {"changed": choice.changed, "title": vars(type(choice.method())).get("title", "")}
+            for choice in (*self.attacks, *self.defenses)
         }
         for defense in self.defenses:
             methods[defense.label]["kind"] = kind_of(type(defense.method())).name
