@@ -47,7 +47,7 @@ def test_list(cli):
     assert len(names["defenses"]) >= 12
     assert "Refool, the reflection backdoor" in cli("list")[1] and "2020" in cli("list")[1]
     described = cli("list", "wanet")[1]
-    assert "wanet.strength = 0.5" in described and "Nguyen" in described and "Control points" in described
+    assert "wanet.strength = 0.5" in described and "Nguyen" in described and "control points" in described
 
 
 def test_a_run_writes_the_contract_and_no_litter(cli):
