@@ -2,7 +2,7 @@ PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint installed benchmark calibration
+.PHONY: run test lint docs installed benchmark calibration
 
 run: $(VENV)/.run
 	$(BIN)/trojbench run --attack utt --defense topo
@@ -15,6 +15,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
 
 # The built wheel and the example plugin, run from an empty folder.
 installed: $(VENV)/.dev
