@@ -5,10 +5,10 @@ defense: [topo, nc]
 models: 12
 set:
   parent: {training: standard}
-  utt: {pool: 3, pool_arch: resnet18_slim, pool_epochs: 2}
+  utt: {pool: 3, pool_arch: resnet18_half, pool_epochs: 3}
 grid:
   training: [standard, pgd]
 # Both goals poison 1,000 images.
 experiments:
-  - {arch: resnet18_slim, goal: one-to-one, utt.rate: 0.2}
-  - {arch: resnet18_slim, goal: all-to-one, utt.rate: 0.02}
+  - {arch: resnet18_half, goal: one-to-one, utt.rate: 0.2}
+  - {arch: resnet18_half, goal: all-to-one, utt.rate: 0.02}

@@ -6,10 +6,16 @@ models: 3
 init: 3
 set:
   attack: {rate: 0.2, norm: 10, units: std}
-  parent: {training: standard, epochs: 8}
+  parent: {training: standard}
+  init: {epochs: 5, epoch_steps: 125, batch: 128}
   ref: {keep: 1}
   # With an architecture named, the surrogates train from scratch and are strangers to the victims.
-  utt: {pool: 3, pool_epochs: 2}
+  utt: {pool: 3, pool_epochs: 3}
 experiments:
-  - {dataset: cifar10, arch: resnet18_slim, utt.pool_arch: resnet18_slim}
-  - {dataset: cifar10, arch: vgg16_slim, utt.pool_arch: vgg16_slim}
+  - {dataset: cifar10, arch: resnet18, utt.pool_arch: resnet18}
+  - {dataset: cifar10, arch: vgg16_bn, utt.pool_arch: vgg16_bn}
+  # The largest class. A fifth of a small one is too few images for so short a training.
+  - &signs {dataset: gtsrb, arch: resnet18_half, utt.pool_arch: resnet18_half, source: 2, parent.epochs: 5}
+  - {<<: *signs, arch: vgg16_half, utt.pool_arch: vgg16_half}
+  - &photos {dataset: imagenet10, arch: resnet18, utt.pool_arch: resnet18, init.batch: 32, parent.epochs: 10}
+  - {<<: *photos, arch: vgg16_half, utt.pool_arch: vgg16_half}

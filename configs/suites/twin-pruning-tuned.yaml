@@ -4,5 +4,5 @@ attack: utt
 dataset: cifar10
 pruning: [layer, global]
 experiments:
-  - {arch: resnet18_slim, utt.pool_arch: resnet18_slim}
-  - {arch: vgg16_slim, utt.pool_arch: vgg16_slim}
+  - {arch: resnet18, utt.pool_arch: resnet18}
+  - {arch: vgg16_bn, utt.pool_arch: vgg16_bn}

@@ -3,5 +3,5 @@ extends: twin-pgd-tuned
 attack: utt
 dataset: cifar10
 experiments:
-  - {name: from vgg16_slim, arch: resnet18_slim, utt.pool_arch: vgg16_slim}
-  - {name: from resnet18_slim, arch: vgg16_slim, utt.pool_arch: resnet18_slim}
+  - {name: from vgg16_bn, arch: resnet18, utt.pool_arch: vgg16_bn}
+  - {name: from resnet18, arch: vgg16_bn, utt.pool_arch: resnet18}

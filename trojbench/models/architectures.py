@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from trojbench.api.errors import InputError, UnsupportedError, reported, unknown_name
 from trojbench.config import registry
 from trojbench.models import cifar
-from trojbench.models.narrow import densenet29, resnet18_slim, vgg16_slim
+from trojbench.models.narrow import densenet29, resnet18_half, vgg16_half
 from trojbench.models.outputs import Key, Scores, find_scores, select_scores
 from trojbench.models.small import lenet5, resnet9
 
 SMALL_NETWORKS: dict[str, Callable[..., nn.Module]] = {
-    build.__name__: build for build in (lenet5, resnet9, resnet18_slim, vgg16_slim, densenet29)
+    build.__name__: build for build in (lenet5, resnet9, resnet18_half, vgg16_half, densenet29)
 }
 FALLBACK_SIDES = (32, 64, 128, 224, 256, 384)
 TORCHVISION = "torchvision.models:"
