@@ -61,7 +61,6 @@ nav:
       - Tables, figures and reports: output.md
   - Reproduce a table:
       - The two papers: papers.md
-      - Results: results.md
       - Leaderboards: repository/leaderboards/README.md
       - Topological analyses: topology.md
   - Methods:

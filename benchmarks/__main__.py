@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from benchmarks import ablation, commands, detection, methods, peers
+from benchmarks import ablation, commands, detection, guard, methods, peers
 from benchmarks.workbench import Timing
 from trojbench.engine.store import Store
 
-PARTS = (*commands.PARTS, *methods.SIZES, "zoo", "ablation", "training", "detection")
+PARTS = (*commands.PARTS, *methods.SIZES, "guard", "zoo", "ablation", "training", "detection")
 WITH_PEER = ("training", "detection")
 
 
@@ -43,6 +43,8 @@ def _timings(part: str, folder: Path, trojanzoo: str, scan_budget: float) -> Ite
     store = Store.open(folder / "store")
     if part in methods.SIZES:
         return methods.every_method(store, part, scan_budget)
+    if part == "guard":
+        return guard.guarding()
     if part == "ablation":
         return ablation.fast_path(folder)
     if part == "training":

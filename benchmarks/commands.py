@@ -12,7 +12,7 @@ from benchmarks import synthetic
 from benchmarks.methods import SIZES
 from benchmarks.workbench import Timing
 
-PARTS = ("commands", "commands-zoos", "commands-data")
+PARTS = ("commands", "commands-zoos", "commands-data", "commands-defenses")
 RUN = "run --attack utt --defense topo"
 USUAL = (
     ("--help", "--help"),
@@ -45,12 +45,28 @@ def _on_a_zoo_of(models: int) -> Iterator[tuple[str, str]]:
         yield f"{models} one-epoch models: {work}", line
 
 
-def _on_data_of(size: str, scan_budget: float) -> Iterator[tuple[str, str]]:
+def _exporting_run(size: str) -> str:
     arch, epochs, data = SIZES[size]
     settings = " ".join(f"--set dataset.{name}={value}" for name, value in data.items())
     dataset = f"--dataset {shlex.quote(synthetic.NAME)} {settings}"
+    return f"{BRIEF} --epochs {epochs} --models 1 --arch {arch} {dataset} --export {size}"
+
+
+def _defenses_on(size: str) -> Iterator[tuple[str, str]]:
+    model, images = f"{size}/models/badnet-000.safetensors", f"{size}/training-sets/badnet-000"
     for work, line in (
-        ("run", f"{BRIEF} --epochs {epochs} --models 1 --arch {arch} {dataset} --export {size}"),
+        ("run, exporting the training set", f"{_exporting_run(size)} --export-training-sets"),
+        ("scan of two models", f"scan {size}/models --data {size}/images --out scanned"),
+        ("repair", f"repair {model} --data {size}/images --out repaired.safetensors"),
+        ("audit", f"audit {images} --out audited"),
+        ("audit --model", f"audit {images} --model {model} --out audited"),
+    ):
+        yield f"{size}: {work}", line
+
+
+def _on_data_of(size: str, scan_budget: float) -> Iterator[tuple[str, str]]:
+    for work, line in (
+        ("run", _exporting_run(size)),
         ("evaluate", f"evaluate {size}/zoo.csv --defense weights --out evaluated"),
         ("scan", f"scan {size}/models/badnet-000.safetensors --data {size}/images --time-budget {scan_budget}"),
     ):
@@ -72,6 +88,8 @@ def _lines(part: str, scan_budget: float) -> Iterable[tuple[str, str]]:
         return chain(_on_a_zoo_of(80), _on_a_zoo_of(800))
     if part == "commands-data":
         return chain(_on_data_of("medium", scan_budget), _on_data_of("large", scan_budget))
+    if part == "commands-defenses":
+        return chain(_defenses_on("small"), _defenses_on("tenfold"))
     return USUAL
 
 
@@ -82,6 +100,6 @@ def every_command(folder: Path, part: str, scan_budget: float) -> Iterator[Timin
         command = [sys.executable, "-c", MEASURE, sys.executable, "-m", "trojbench", *shlex.split(line)]
         done = subprocess.run(command, cwd=folder, env=environment, stdout=subprocess.PIPE, check=True)
         code, seconds, kilobytes = map(float, done.stdout.split()[-3:])
-        if code not in (VERDICTS if line.startswith("scan") else (0,)):
+        if code not in (VERDICTS if line.startswith(("scan", "repair", "audit")) else (0,)):
             raise subprocess.CalledProcessError(int(code), line)
         yield Timing(work, seconds, kilobytes / 1024)

@@ -34,7 +34,7 @@ def on_files(files: Files, config: MkDocsConfig) -> None:
 def page() -> str:
     sections: dict[str, list[str]] = {kind: [] for kind in HEADINGS}
     for name in [name for kind in registry.KINDS for name in registry.names(kind)] + ["recipe"]:
-        method = catalogue._describe(name)
+        method = catalogue.describe(name)
         sections[method.get("role", method["kind"])].append(_entry(method))
     return "\n\n".join(
         [INTRODUCTION, *(f"## {HEADINGS[kind]}\n\n" + "\n\n".join(entries) for kind, entries in sections.items())]

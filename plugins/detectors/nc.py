@@ -8,6 +8,7 @@ from trojbench_plugins.components.inversion.descent import Goals, Smallest, chun
 from trojbench_plugins.components.inversion.families import MASKED
 from trojbench_plugins.components.inversion.network import Network
 from trojbench_plugins.components.inversion.sizes import SmallestTriggerDefense, size_evidence
+from trojbench_plugins.components.progress import Progress, of_rows, unreported
 
 
 class NeuralCleanse(SmallestTriggerDefense):
@@ -28,17 +29,19 @@ class NeuralCleanse(SmallestTriggerDefense):
     def scan(self, suspect: Suspect) -> Evidence:
         network = Network(suspect)
         goals = Goals.every_pair(suspect) if self.pairs else Goals.every_target(suspect)
+        runs = chunks(len(goals), self.batch, network, suspect)
         found = (
-            self.invert(suspect, network, goals[rows]) for rows in chunks(len(goals), self.batch, network, suspect)
+            self.invert(suspect, network, goals[rows], of_rows(suspect.progress, rows, len(goals))) for rows in runs
         )
         return size_evidence(suspect, MASKED, goals, found, full=suspect.images[0, 0].numel())
 
-    def invert(self, suspect: Suspect, network: Network, goals: Goals) -> Smallest:
+    def invert(self, suspect: Suspect, network: Network, goals: Goals, progress: Progress = unreported) -> Smallest:
         values = MASKED.start(len(goals), suspect.images.shape[1:], suspect.rng).to(suspect.device)
         smallest = Smallest(values, self.penalty / suspect.images[0, 0].numel(), self.success, self.gain)
 
         def loss(indices: Tensor) -> Tensor:
             return masked_loss(network, goals, values, smallest, suspect.images[indices])
 
-        descend(suspect, [values], loss, goals.draw(suspect, self.steps, self.batch), self.learning_rate)
+        schedule = goals.draw(suspect, self.steps, self.batch)
+        descend(suspect, [values], loss, schedule, self.learning_rate, progress=progress)
         return smallest

@@ -11,6 +11,7 @@ from trojbench_plugins.components.inversion.descent import Goals, Smallest, chun
 from trojbench_plugins.components.inversion.families import MASKED
 from trojbench_plugins.components.inversion.network import Network
 from trojbench_plugins.components.inversion.sizes import low_outlier_index, size_evidence
+from trojbench_plugins.components.progress import Progress, of_rows
 from trojbench_plugins.detectors.nc import NeuralCleanse
 
 TESTS = 4
@@ -51,7 +52,9 @@ class Tabor(NeuralCleanse):
         network = Network(suspect)
         goals = Goals.every_pair(suspect) if self.pairs else Goals.every_target(suspect)
         runs = chunks(len(goals), self.batch + self.cut_outs + 1, network, suspect)
-        found = (self.invert(suspect, network, goals[rows]) for rows in runs)
+        found = (
+            self.invert(suspect, network, goals[rows], of_rows(suspect.progress, rows, len(goals))) for rows in runs
+        )
         # The measure is the logarithm of a product, which stands in for the size. It is 0 at this product.
         unit = suspect.images[0, 0].numel() ** 2
         evidence = size_evidence(suspect, MASKED, goals, found, full=2 * unit / LEAST_ACCURACY**3)
@@ -66,7 +69,7 @@ class Tabor(NeuralCleanse):
         """The images of a batch that the blocking term sees."""
         return max(1, self.batch // 4)
 
-    def invert(self, suspect: Suspect, network: Network, goals: Goals) -> Smallest:
+    def invert(self, suspect: Suspect, network: Network, goals: Goals, progress: Progress) -> Smallest:
         values = MASKED.start(len(goals), suspect.images.shape[1:], suspect.rng).to(suspect.device)
         best = Smallest(values, self.penalty / suspect.images[0, 0].numel(), self.success, self.gain)
 
@@ -74,7 +77,8 @@ class Tabor(NeuralCleanse):
             logits, terms = self.regularised(network, goals, values, suspect.images[indices], suspect.labels[indices])
             return goals.cross_entropy(logits) + best.penalise(values, terms, goals.success(logits))
 
-        descend(suspect, [values], loss, goals.draw(suspect, self.steps, self.batch), self.learning_rate)
+        schedule = goals.draw(suspect, self.steps, self.batch)
+        descend(suspect, [values], loss, schedule, self.learning_rate, progress=progress)
         flaws = self.flaws(suspect, network, goals, best.values)
         best.sizes = torch.where(best.sizes.isfinite(), flaws, torch.inf)
         return best

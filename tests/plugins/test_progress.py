@@ -1,4 +1,4 @@
-"""The detectors that `scan` runs without images report their progress."""
+"""Detectors report their progress."""
 
 from dataclasses import replace
 
@@ -12,7 +12,14 @@ from trojbench.workflows.checks.common import toy_suspect
 @pytest.mark.parametrize("memory", [10**9, 30_000], ids=["at once", "in parts"])
 @pytest.mark.parametrize(
     ("name", "parameters"),
-    [("mmbd", {}), ("dftnd", {}), ("di", {"inversion_steps": 10}), ("di", {"clean_images": True})],
+    [
+        ("nc", {}),
+        ("tabor", {}),
+        ("mmbd", {}),
+        ("dftnd", {}),
+        ("di", {"inversion_steps": 10}),
+        ("di", {"clean_images": True}),
+    ],
 )
 def test_progress_rises_in_small_steps_to_the_end(monkeypatch, name, parameters, memory):
     monkeypatch.setattr("trojbench_plugins.components.inversion.network.ACTIVATIONS_AT_ONCE", memory)

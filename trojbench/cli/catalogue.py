@@ -27,7 +27,7 @@ def list_methods(
     from trojbench.config.suites import suite_paths
 
     if name:
-        description = _describe(name)
+        description = describe(name)
         echo(json.dumps(description, indent=2) if as_json else _as_text(description))
         return
     names = {kind: registry.names(kind) for kind in (*registry.KINDS, "analyses")} | {"suites": list(suite_paths())}
@@ -50,7 +50,7 @@ def _headline(kind: str, name: str) -> str:
     return stated.get("title", "") + (f" ({year[0]})" if year else "") + (f"; also {others}" if others else "")
 
 
-def _describe(name: str) -> dict[str, Any]:
+def describe(name: str) -> dict[str, Any]:
     import inspect
 
     from pydantic_core import to_jsonable_python

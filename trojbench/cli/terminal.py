@@ -68,7 +68,7 @@ def _show_report(report: Report) -> None:
     several = len(report.sections) > 1
     explained: set[str] = set()
     if len(report.sections) <= MOST_ZOOS:
-        if 0 < len(report.names.titles) <= MOST_SENTENCES:
+        if report.names.legend and len(report.names.titles) <= MOST_SENTENCES:
             console.print(f"\nMethods: {report.names.legend}")
         for section in report.sections:
             console.print(f"\n{section.zoo.name}", style="bold")

@@ -13,7 +13,8 @@ from trojbench.report.latex_text import escape, pieces, width
 COLUMN_WIDTH, PAGE_WIDTH, PAGE_HEIGHT = 218, 450, 530
 FONT_SIZE, LINE_HEIGHT, GAP = 8, 9.5, 6
 CAPTION_FONT_SIZE, CAPTION_LINE_HEIGHT = 11, 13.6
-WIDEST_CELL = 130
+WIDEST_CELLS = (130, 75)
+"""Longer text wraps. The second is for when that saves a table from being split."""
 BOLD = 1.16
 """How much wider bold text is."""
 
@@ -40,7 +41,7 @@ def to_latex(view: View, label: str) -> str:
     view = replace(view, header=[_cut(name, LONGEST_CELL) for name in view.header], rows=rows)
     caption = _cut(f"{view.title}. {view.note}", LONGEST_CAPTION)
     forms = [view, _turned(view), _stacked(view), _stacked(_turned(view))] if view.across else [view]
-    parts = min((list(_split(form, caption)) for form in forms), key=len)
+    parts = min((list(_split(form, caption, widest)) for widest, form in product(WIDEST_CELLS, forms)), key=len)
     lines = [r"% Needs \usepackage{booktabs}"]
     for number, part in enumerate(parts, 1):
         if number == 1:
@@ -85,21 +86,21 @@ def _lines(cell: Cell, room: float) -> int:
     return sum(len(fitting(each, room)) or 1 for each in lengths)
 
 
-def _column_width(name: str, cells: Sequence[Cell]) -> float:
+def _column_width(name: str, cells: Sequence[Cell], widest: float) -> float:
     """A header wraps to suit its cells, on about three lines at most."""
     cells = [paragraph for cell in cells for paragraph in _paragraphs(cell)]
     whole = max([_points(name) / 3, *(_points(cell.text, cell.mark) for cell in cells)])
     unbreakable = (_points(piece, cell.mark) for cell in (Cell(name), *cells) for piece in pieces(cell.text))
-    return math.ceil(max([min(whole, WIDEST_CELL), *unbreakable]))
+    return math.ceil(max([min(whole, widest), *unbreakable]))
 
 
 def _fits_a_column(widths: Sequence[float]) -> bool:
     return sum(widths) + GAP * (len(widths) - 1) <= COLUMN_WIDTH
 
 
-def _split(view: View, caption: str) -> Iterator[Part]:
+def _split(view: View, caption: str, widest: float) -> Iterator[Part]:
     """Each part repeats the header and the columns that name a row."""
-    widths = [_column_width(name, [row[at] for row in view.rows]) for at, name in enumerate(view.header)]
+    widths = [_column_width(name, [row[at] for row in view.rows], widest) for at, name in enumerate(view.header)]
     room = PAGE_WIDTH - sum(widths[: view.keys]) - GAP * (view.keys - 1)
     groups = _even([each + GAP for each in widths[view.keys :]], room) or [range(0)]
     columns = [[*range(view.keys), *(view.keys + at for at in group)] for group in groups]

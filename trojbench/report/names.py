@@ -50,7 +50,7 @@ def dataset_name(label: str) -> str:
 
 
 def network_name(arch: str) -> str:
-    return re.sub("|".join(NETWORKS), lambda match: NETWORKS[match[0]], arch).replace("_slim", "-slim")
+    return re.sub("|".join(NETWORKS), lambda match: NETWORKS[match[0]], arch).replace("_half", " at half width")
 
 
 def setting(zoo: Records) -> list[str]:
@@ -96,7 +96,8 @@ class Names:
 
     @property
     def legend(self) -> str:
-        return "; ".join(f"{label}: {title}" for label, title in self.titles.items()) + "." * bool(self.titles)
+        entries = [f"{label}: {title}" for label, title in self.titles.items() if label != title]
+        return "; ".join(entries) + "." * bool(entries)
 
     def for_print(self, view: View, setting: Sequence[str] = (), experiments: Mapping[str, str] = {}) -> View:
         """With proper names where the view has the names that users type, and with the setting in its title."""

@@ -81,10 +81,9 @@ def _view(contest: Contest, ranking: pd.DataFrame, section: Section) -> View:
             for name in ranking.defense
             if zoo.methods.get(name, {}).get("version", 1) < installed(name).get("version", 1)
         ],
-        "Without a result on some attack": list(ranking.defense[ranking.cases < len(zoo.attacks)])
-        if contest.table != "detection"
-        else [],
+        "Without a result on some attack": list(ranking.defense[ranking.cases < ranking.cases.max()]),
     }
+    attacks = len(zoo.attacks) if contest.table == "detection" else ranking.cases.max()
     columns: dict[str, Column] = {
         "Method": lambda row: section.names.proper(row.defense),
         "Name": lambda row: row.defense,
@@ -93,9 +92,7 @@ def _view(contest: Contest, ranking: pd.DataFrame, section: Section) -> View:
     }
     caveat = accuracy_caveat(ranking) if contest.table == "detection" else ""
     note = f"Note that {caveat}. " * bool(caveat)
-    note += (
-        f"{', '.join(setting(zoo))}; {counted(len(zoo.attacks), 'attack')}; {section.scale}. Seconds are for one model."
-    )
+    note += f"{', '.join(setting(zoo))}; {counted(attacks, 'attack')}; {section.scale}. Seconds are for one model."
     note += "".join(f" {remark}: {', '.join(names)}." for remark, names in remarks.items() if names)
     title = f"{contest.heading} on {dataset_name(zoo.protocol.dataset)}"
     return listing(f"ranking-{slug(title)}", title, note, ranking, columns, BEST)

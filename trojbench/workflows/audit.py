@@ -100,7 +100,7 @@ def audit(
         doubt = _doubt(outputs(network, sample[0]), sample[1], ADVICE if loaded else "Try more --epochs.")
 
         seed_globals("audit", seed)
-        with shown.following(name, suspect.deadline) as report:
+        with shown.following(name, suspect.deadline, "Auditing") as report:
             scores, flagged = filter_data(chosen, replace(suspect, progress=report), data, decoded.hidden)
 
     table, rows = ranked(source, decoded, scores, flagged)
