@@ -82,16 +82,16 @@ class Mahalanobis(nn.Module):
         self.directions, self.variances = nn.Buffer(directions), nn.Buffer(variances)
 
     def forward(self, images: Tensor) -> Tensor:
-        return outputs(self._distances, images)
+        return outputs(lambda batch: self.logits_and_scores(batch)[1], images)
 
-    def _distances(self, images: Tensor) -> Tensor:
+    def logits_and_scores(self, images: Tensor) -> tuple[Tensor, Tensor]:
         logits, features = self.reader(images)
         known, index = (logits.argmax(1, keepdim=True) == self.classes).max(1)
         residuals = (features - self.means[index]) / self.spreads
         along = residuals @ self.directions.T
         across = residuals - along @ self.directions
         squares = (along.square() / self.variances).sum(1) + across.square().sum(1) / self.floor
-        return squares.sqrt().where(known, math.inf)
+        return logits, squares.sqrt().where(known, math.inf)
 
 
 def _readable_layers(suspect: Suspect) -> list[nn.Module]:

@@ -89,11 +89,11 @@ def test_the_filter_is_prepared_once(model):
     assert calls == [80]
 
 
-def test_the_default_makes_two_passes(model):
+def test_the_default_makes_one_pass(model):
     guarded, passes = guard(model, CLEAN), []
     guarded.model.register_forward_hook(lambda _, __, logits: passes.append(len(logits)))
     guarded(NEW[:5])
-    assert sum(passes) == 10
+    assert sum(passes) == 5
 
 
 def test_the_users_model_and_generator_are_left_as_they_were(model):

@@ -77,6 +77,7 @@ class InputFilter(BaseDefense):
 
         Override it for work that needs only the clean images, and let `score` return `self.prepare(suspect)(images)`.
         Keep tensors in buffers and networks in submodules, so that the module can be moved to another device.
+        If it runs the unchanged model anyway, a method `logits_and_scores(images)` saves `guard` a forward pass.
         """
         return _Scoring(self, suspect)
 

@@ -23,6 +23,7 @@ from trojbench.runtime.writing import check_writable
 from trojbench.stages.filter import filter_data
 from trojbench.stages.findings import check, make_suspect
 from trojbench.toolkit.folders import LARGEST_DEFAULT_SIDE
+from trojbench.toolkit.kernels import use_fastest_layout
 from trojbench.toolkit.pixels import outputs
 from trojbench.toolkit.seeds import seed_globals
 from trojbench.workflows.auditing import models
@@ -90,6 +91,7 @@ def audit(
         if loaded:
             loaded = models.fitted(loaded, Normalisation(mean, std) if mean and std else None, *sample)
             network = loaded.model.to(device)
+            use_fastest_layout(network, sample[0][:2])
         else:
             arch = arch or models.small_architecture(shape)
             network = models.untrained(arch, len(indices), sample[0], seed)

@@ -70,14 +70,17 @@ class Guard(nn.Module):
             predictions, scores = zip(*map(self._examine_batch, batches(images.detach(), device)), strict=True)
         return torch.cat(predictions), torch.cat(scores)
 
+    def _in_two_passes(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        return outputs(self.model, images.clone()), self.scorer(images)
+
     def _examine_batch(self, images: Tensor) -> tuple[Tensor, Tensor]:
         images = images.float()
         finite = images.isfinite().flatten(1).all(1)
         # Blanked, so that a filter cannot spread a NaN to the other images.
         images = images.where(finite.view(-1, 1, 1, 1), 0)
-        logits = outputs(self.model, images.clone())
         with torch.enable_grad():
-            scores = torch.as_tensor(self.scorer(images)).detach().to(images.device, torch.float32)
+            logits, scores = getattr(self.scorer, "logits_and_scores", self._in_two_passes)(images)
+        scores = torch.as_tensor(scores).detach().to(images.device, torch.float32)
         if scores.shape != finite.shape:
             raise InputError(f"The filter must give a number for each of {len(images)} images, not {(*scores.shape,)}.")
         return logits.argmax(1), scores.where(finite & logits.isfinite().all(1) & ~scores.isnan(), math.inf)
