@@ -65,11 +65,12 @@ def exit_on_failures(results: Results) -> None:
 def _show_report(report: Report) -> None:
     """The answer, then as many details as do not push it far out of sight."""
     console.print("", *report.answer, sep="\n", style="bold", soft_wrap=not console.is_terminal)
-    several = len(report.sections) > 1
+    if report.names.legend and len(report.names.titles) <= MOST_SENTENCES:
+        console.print(f"\nMethods: {report.names.legend}")
     explained: set[str] = set()
+    for overview in filter(_is_short, report.views if report.sections[1:] else ()):
+        _show_explained(overview, explained)
     if len(report.sections) <= MOST_ZOOS:
-        if report.names.legend and len(report.names.titles) <= MOST_SENTENCES:
-            console.print(f"\nMethods: {report.names.legend}")
         for section in report.sections:
             console.print(f"\n{section.zoo.name}", style="bold")
             views = {view.name: view for view in section.views if _is_short(view)}
@@ -79,8 +80,6 @@ def _show_report(report: Report) -> None:
             console.print()
             for sentence in _first([*section.reading, *section.extras.notes]):
                 console.print(f"- {sentence}")
-    for view in filter(_is_short, report.views if several else ()):
-        _show_explained(view, explained)
 
 
 def _is_short(view: View) -> bool:

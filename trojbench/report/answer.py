@@ -1,5 +1,6 @@
 """What a whole run found, in at most three sentences."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,9 +25,8 @@ def answer(zoos: Sequence[Records], tables: Tables, names: Names) -> list[str]:
         _detectors(tables["detection"], names),
         [*_mitigations(tables["mitigation"], names), *_filters(tables["filters"], names)],
     ]
-    return [
-        "; ".join(clauses).replace("of ", "Of ", clauses[0].startswith("of ")) + "." for clauses in sentences if clauses
-    ]
+    # A method's own name keeps its case.
+    return [re.sub("^of ", "Of ", "; ".join(clauses)) + "." for clauses in sentences if clauses]
 
 
 def _attacks(zoos: Sequence[Records], table: pd.DataFrame, names: Names) -> str:
@@ -103,7 +103,7 @@ def _mitigations(table: pd.DataFrame, names: Names) -> list[str]:
         return []
     best, subject = _leader(ranking, "der", "repairs and retrainings", names)
     asr, acc = (f"from {percent(getattr(best, f'{x}_before'))} to {percent(getattr(best, x))}" for x in ("asr", "acc"))
-    return [f"{subject} takes the attack success rate {asr}, and clean accuracy {acc}"]
+    return [f"{subject} takes the attack success rate {asr}, and clean accuracy {acc}{_averaged(best)}"]
 
 
 def _filters(table: pd.DataFrame, names: Names) -> list[str]:
@@ -111,4 +111,10 @@ def _filters(table: pd.DataFrame, names: Names) -> list[str]:
     if ranking.empty:
         return []
     best, subject = _leader(ranking, "auc", "filters", names)
-    return [f"{subject} flags {percent(best.tpr)} of triggered images and {percent(best.fpr)} of clean ones"]
+    return [
+        f"{subject} flags {percent(best.tpr)} of triggered images and {percent(best.fpr)} of clean ones{_averaged(best)}"
+    ]
+
+
+def _averaged(row: Any) -> str:
+    return ", on average" if row.cases > 1 else ""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from trojbench.report.formats import Cell, View, fitting
-from trojbench.report.latex_text import escape, pieces, width
+from trojbench.report.latex_text import breakable, escape, pieces, width
 
 # In points. The page is the smallest of the usual templates: ACL's width and the article class's height.
 COLUMN_WIDTH, PAGE_WIDTH, PAGE_HEIGHT = 218, 450, 530
@@ -123,19 +123,21 @@ def _even(sizes: Sequence[float], room: float) -> list[range]:
     return next(groups for groups in tries if len(groups) == fewest)
 
 
+def _set(cell: Cell, room: float, anchor: str) -> str:
+    if _lines(cell, room) == 1:
+        return MARKS[cell.mark].format(escape(cell.text))
+    text = r"\par ".join(MARKS[each.mark].format(breakable(each.text)) for each in _paragraphs(cell))
+    return rf"\parbox[{anchor}]{{{room}pt}}{{\raggedright\strut {text}\strut}}"
+
+
 def _table(part: Part, caption: str, label: str) -> list[str]:
     def line(cells: Sequence[Cell], anchor: str) -> str:
-        texts = []
-        for cell, room in zip(cells, part.widths, strict=True):
-            text = r"\par ".join(MARKS[each.mark].format(escape(each.text)) for each in _paragraphs(cell))
-            wraps = _lines(cell, room) > 1
-            texts.append(rf"\parbox[{anchor}]{{{room}pt}}{{\raggedright\strut {text}\strut}}" if wraps else text)
-        return " & ".join(texts) + r" \\"
+        return " & ".join(_set(cell, room, anchor) for cell, room in zip(cells, part.widths, strict=True)) + r" \\"
 
     environment = "table" if _fits_a_column(part.widths) else "table*"
     return [
         rf"\begin{{{environment}}}[tp]",
-        rf"\caption{{{escape(caption)}}}",
+        rf"\caption{{{breakable(caption)}}}",
         rf"\label{{tab:{label}}}\smallskip",
         rf"\centering\fontsize{{{FONT_SIZE}}}{{{LINE_HEIGHT}}}\selectfont\setlength{{\tabcolsep}}{{{GAP // 2}pt}}",
         rf"\begin{{tabular}}{{@{{}}{'l' * len(part.header)}@{{}}}}",

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from functools import lru_cache
 
 ESCAPES = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -21,6 +22,7 @@ NAMED_GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨ�
 BUILT_IN = "ßæÆøØłŁ°–—‘’“”…×"  # noqa: RUF001
 ACCENTED = "àáâãäåçèéêëìíîïñòóôõöùúûüýÿćčďěğńňőřśşšťůűźżž"
 """Those that LaTeX's default font encoding can set."""
+SETTABLE = {*map(chr, range(32, 127)), *ESCAPES, *NAMED_GREEK, *BUILT_IN, *ACCENTED, *ACCENTED.upper()}
 LONGEST_WORD = 20
 """Longer words may be broken anywhere."""
 WIDTHS = {" .,:;'![]|ijl": 0.33, "()-fItrs": 0.44, "mw%&@±<>+=": 0.9, "MW—…": 1.1}
@@ -29,16 +31,8 @@ WIDTHS = {" .,:;'![]|ijl": 0.33, "()-fItrs": 0.44, "mw%&@±<>+=": 0.9, "MW—…
 
 def _settable(text: str) -> str:
     """A character that pdflatex has no glyph for is shown as its code point."""
-
-    def is_known(character: str) -> bool:
-        return " " <= character <= "~" or character in (*ESCAPES, *NAMED_GREEK, *BUILT_IN, *ACCENTED, *ACCENTED.upper())
-
     text = " ".join(unicodedata.normalize("NFC", text).split())
-    return (
-        text
-        if text.isascii() and text.isprintable()
-        else "".join(c if is_known(c) else f"(U+{ord(c):04X})" for c in text)
-    )
+    return "".join(each if each in SETTABLE else f"(U+{ord(each):04X})" for each in text)
 
 
 def _escaped(character: str) -> str:
@@ -48,19 +42,25 @@ def _escaped(character: str) -> str:
     return f"$\\{name.lower() if character.islower() else name.capitalize()}$"
 
 
-def pieces(text: str) -> list[str]:
+@lru_cache(maxsize=10_000)
+def pieces(text: str) -> tuple[str, ...]:
     """The parts between which a line may break, each with the space that follows it."""
     words = re.findall(r"\S+ ?", _settable(text))
-    return [piece for word in words for piece in (word if len(word.strip()) > LONGEST_WORD else [word])]
+    return tuple(piece for word in words for piece in (word if len(word.strip()) > LONGEST_WORD else [word]))
 
 
 def escape(text: str) -> str:
-    parts = ["".join(map(_escaped, piece)) for piece in pieces(text)]
-    return "".join(part if part.endswith(" ") else rf"{part}\allowbreak{{}}" for part in parts[:-1]) + "".join(
-        parts[-1:]
+    return "".join(map(_escaped, _settable(text)))
+
+
+def breakable(text: str) -> str:
+    """Escaped, for a paragraph in which a long word must not stick out."""
+    return r"\allowbreak{}".join("".join(map(_escaped, piece)) for piece in pieces(text)).replace(
+        r" \allowbreak{}", " "
     )
 
 
+@lru_cache(maxsize=10_000)
 def width(text: str) -> float:
     """In ems, and rather too much than too little."""
     return sum(

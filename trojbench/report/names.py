@@ -89,9 +89,9 @@ class Names:
         return self.titles[method].partition(",")[0] + (f" ({part})" if part else "")
 
     def introduced(self, label: str) -> str:
-        """For a method's first mention, as in "UTT (utt, the Universal Trojan Trigger)"."""
+        """For a method's first mention, as in "Refool (ref, the reflection backdoor)"."""
         proper, _, meaning = self.titles.get(label, label).partition(", ")
-        aside = ", ".join(filter(None, [label if label != proper.lower() and label != proper else "", meaning]))
+        aside = ", ".join(filter(None, ["" if label in (proper, proper.lower()) else label, meaning]))
         return f"{proper} ({aside})" if aside else proper
 
     @property

@@ -31,6 +31,14 @@ MOST_TICKS = 8
 LOGARITHMIC_FROM = 20
 """The ratio of a sweep's largest value to its smallest."""
 PRUNINGS = {"layer": "L1, layer by layer", "global": "L1, over all layers", "fine": "Fine-Pruning"}
+QUANTITIES = {
+    "rate": "Poison rate",
+    "norm": "L2 norm of the trigger",
+    "height": "Trigger height, in pixels",
+    "width": "Trigger width, in pixels",
+    "pgd_radius": "PGD radius",
+}
+"""The axes of the usual sweeps, by the name of the parameter."""
 Figures = Iterator[tuple[str, Figure]]
 """With their captions."""
 
@@ -141,8 +149,9 @@ def sweep_curves(sweep: Sweep, tables: Tables, names: Names) -> Figures:
         fixed = ", ".join(
             f"{name} = {f'{v:g}' if isinstance(v, float) else v}" for name, v in sweep.fixed.items() if v is not None
         )
+        label = QUANTITIES.get(sweep.settings[0].rpartition(".")[2], sweep.settings[0])
         bands = "The bands are one standard deviation over models, or for detectors a 95% interval."
-        yield f"Against {axis}{f', at {fixed}' if fixed else ''}. {bands}", _draw(panels, axis)
+        yield f"Against {axis}{f', at {fixed}' if fixed else ''}. {bands}", _draw(panels, label)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from trojbench.models.chance import LEAST_GAIN
 from trojbench.report.views import Tables, ranked_detection
 from trojbench.results.detection import ALL
 from trojbench.results.records import ModelRecord, Records
-from trojbench.toolkit.digits import number, percent
+from trojbench.toolkit.digits import counted, number, percent
 from trojbench.toolkit.roc import CHANCE
 
 NOTABLE_LIFT_ON_CONTROL = 0.2
@@ -61,10 +61,10 @@ def _others(tables: Tables) -> Iterator[str]:
     """The means over the attacks on which each repair and filter ran."""
     for defense, rows in tables["mitigation"].dropna(subset="asr").groupby("defense", sort=False):
         asr, acc = (f"from {percent(rows[f'{x}_before'].mean())} to {percent(rows[x].mean())}" for x in ("asr", "acc"))
-        yield f"{defense} takes the ASR {asr} and the accuracy {acc}, on average over {len(rows)} attack(s)."
+        yield f"{defense} takes the ASR {asr} and the accuracy {acc}, on average over {counted(len(rows), 'attack')}."
     for defense, rows in tables["filters"].dropna(subset="auc").groupby("defense", sort=False):
         flags = f"{percent(rows.tpr.mean())} of triggered images and {percent(rows.fpr.mean())} of clean ones"
-        yield f"{defense} flags {flags}, on average over {len(rows)} attack(s)."
+        yield f"{defense} flags {flags}, on average over {counted(len(rows), 'attack')}."
 
 
 def _troubles(zoo: Records) -> Iterator[str]:
