@@ -111,9 +111,8 @@ def _filters(table: pd.DataFrame, names: Names) -> list[str]:
     if ranking.empty:
         return []
     best, subject = _leader(ranking, "auc", "filters", names)
-    return [
-        f"{subject} flags {percent(best.tpr)} of triggered images and {percent(best.fpr)} of clean ones{_averaged(best)}"
-    ]
+    rates = f"{percent(best.tpr)} of triggered images and {percent(best.fpr)} of clean ones"
+    return [f"{subject} flags {rates}{_averaged(best)}"]
 
 
 def _averaged(row: Any) -> str:
