@@ -30,7 +30,7 @@ def test_models_take_the_parents_in_turn_and_share_their_folds(bench, tmp_path):
     assert tables.models.parent.tolist() == ["parent-0-0", "parent-0-1", "parent-0-0"] * 2
     assert tables.models.tuned.all() and (tables.models.acc_parent > 0.9).all() and tables.attacks.asr[0] > 0.9
     assert sum(key.startswith("train/") for key in bench.store) == 2 + 6
-    assert "fine-tuned from 2 parent(s)" in (tmp_path / "tables/attacks.tex").read_text()
+    assert "fine-tuned from 2 parents" in (tmp_path / "tables/attacks.tex").read_text()
     groups = [member.record.group for member in bench.plan(init=2, models=3).members]
     assert groups == tables.models.parent.tolist()
 

@@ -44,9 +44,9 @@ def accuracy_caveat(ranking: pd.DataFrame) -> str:
     """A clause for a ranking of detectors that lost accuracy could explain."""
     floor = ranking.auc_from_acc.round(2).iloc[0] if len(ranking) else 0
     reach = f"low clean accuracy alone reaches an AUC of {number(floor, 2)}"
-    if floor > max(CHANCE, ranking.auc.round(2).max()):
-        return f"{reach}, which beats every detector"
     notable = floor >= rankings.NOTABLE_AUC_FROM_ACC
+    if floor > max(CHANCE, ranking.auc.round(2).max()) and (notable or len(ranking) > 1):
+        return f"{reach}, which beats every detector"
     return f"{reach}, so a detector may score well without finding a trigger" if notable else ""
 
 
