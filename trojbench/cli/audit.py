@@ -39,14 +39,7 @@ def audit(
     defense: Annotated[
         str | None, Option(metavar="D", help="The data filter that scores the images. [default: transplant]")
     ] = None,
-    settings: Annotated[
-        list[str] | None,
-        Option(
-            "--set",
-            metavar="KEY=VALUE",
-            help="Change a parameter of the filter, as in spectre.alpha=2. Repeat it for more.",
-        ),
-    ] = None,
+    settings: Annotated[list[str] | None, options.set_option("filter", "spectre.alpha=2")] = None,
     epochs: Annotated[
         int | None,
         Option(min=1, max=10_000, metavar="N", help="Without --model, train the small model for this many epochs."),

@@ -114,6 +114,13 @@ DryRun = Annotated[
 ]
 
 
+def set_option(kind: str, example: str) -> Any:
+    """`--set`, for a command that runs one defense."""
+    return Option(
+        "--set", metavar="KEY=VALUE", help=f"Change a parameter of the {kind}, as in {example}. Repeat it for more."
+    )
+
+
 def among(arguments: Mapping[str, Any], names: Container[str]) -> dict[str, Any]:
     """Those of a command's arguments that its work takes under the same name."""
     return {name: value for name, value in arguments.items() if name in names}

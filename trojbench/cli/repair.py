@@ -31,14 +31,7 @@ def repair(
     defense: Annotated[
         str | None, Option(metavar="D", help="The method of repair, such as fine-pruning. [default: distil]")
     ] = None,
-    settings: Annotated[
-        list[str] | None,
-        Option(
-            "--set",
-            metavar="KEY=VALUE",
-            help="Change a parameter of the repair, as in distil.steps=500. Repeat it for more.",
-        ),
-    ] = None,
+    settings: Annotated[list[str] | None, options.set_option("repair", "distil.steps=500")] = None,
     seed: Annotated[
         int,
         Option(min=0, max=2**32 - 1, metavar="N", help="The seed of the random choices in the repair and the scan."),

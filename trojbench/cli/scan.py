@@ -51,14 +51,7 @@ def scan(
         Path | None,
         Option(metavar="FILE", help="Scan with this learnt detector, a file that `run` saved under detectors/."),
     ] = None,
-    settings: Annotated[
-        list[str] | None,
-        Option(
-            "--set",
-            metavar="KEY=VALUE",
-            help="Change a parameter of the detector, as in nc.steps=100. Repeat it for more.",
-        ),
-    ] = None,
+    settings: Annotated[list[str] | None, options.set_option("detector", "nc.steps=100")] = None,
     threshold: Annotated[
         Any,
         Option(

@@ -77,11 +77,8 @@ def markdown_text(text: str) -> str:
 
 
 def to_markdown(view: View) -> str:
-    return f"### {markdown_text(view.title)}\n\n{markdown_text(view.note)}\n\n{markdown_table(view)}"
-
-
-def markdown_table(view: View) -> str:
     forms = {"": "{}", "best": "**{}**", "tied": "*{}*"}
     rows = [[forms[cell.mark].format(markdown_text(cell.text)) for cell in row] for row in view.rows]
     lines = [[markdown_text(name) for name in view.header], ["---"] * len(view.header), *rows]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return f"### {markdown_text(view.title)}\n\n{markdown_text(view.note)}\n\n{table}"

@@ -40,12 +40,15 @@ class Leaderboard:
         self.quoted = quoted_views(folder / QUOTED, sections) if (folder / QUOTED).exists() else []
         self.standings = list(standings(self.reports))
 
+    def _summaries(self) -> dict[str, str]:
+        files = {(place / "summary.md").as_posix(): _summary(report) for place, report in self.reports.items()}
+        return {"rankings.md": _rankings(self.standings), **files}
+
     def kept_files(self) -> dict[str, str]:
         """Those that are worth keeping in version control. The rest are built on demand."""
-        files = {"rankings.md": _rankings(self.standings)}
+        files = self._summaries()
         for place, report in self.reports.items():
-            own = report.table_files() | {"summary.md": _summary(report)}
-            files |= {(place / name).as_posix(): text for name, text in own.items()}
+            files |= {(place / name).as_posix(): text for name, text in report.table_files().items()}
         return files
 
     def stale_files(self) -> list[str]:
@@ -55,7 +58,7 @@ class Leaderboard:
         return [name for name, text in self.kept_files().items() if is_stale(self.folder / name, text)]
 
     def write(self) -> None:
-        files: dict[str, str | bytes] = {"index.html": render("leaderboard.html", board=self), **self.kept_files()}
+        files: dict[str, str | bytes] = {"index.html": render("leaderboard.html", board=self), **self._summaries()}
         if self.quoted:
             files["papers.html"] = render("papers.html", views=self.quoted)
         names = Names([zoo for report in self.reports.values() for zoo in report.zoos])

@@ -94,7 +94,7 @@ def heat_map(tables: Tables, names: Names) -> Figures:
 
 
 def _roc_curves(zoo: Records, tables: Tables, names: Names) -> Figures:
-    ranking = list(rankings.detectors(tables["detection"].assign(experiment="")).defense)
+    ranking = list(rankings.detectors(tables["detection"]).defense)
     if not ranking:
         return
     overall = {trial.defense: trial for trial in trials(zoo) if trial.attack == ALL or len(zoo.attacks) == 1}

@@ -11,10 +11,9 @@ from trojbench.report.formats import View
 from trojbench.report.layouts import Best, Column, listing
 from trojbench.report.names import dataset_name, installed, setting
 from trojbench.report.publish import Report, Section, slug
-from trojbench.report.views import accuracy_caveat
+from trojbench.report.views import accuracy_caveat, auc_with_interval
 from trojbench.results import rankings
-from trojbench.toolkit.digits import counted, number, with_interval
-from trojbench.toolkit.roc import CHANCE
+from trojbench.toolkit.digits import counted, number
 
 DATA_SETS_SHOWN = 2
 
@@ -31,7 +30,7 @@ def _rate(name: str) -> Column:
 
 
 RATES = {"TPR": _rate("tpr"), "FPR": _rate("fpr")}
-DETECTION = {"AUC [95%]": lambda row: with_interval(row.auc, row.auc_low, row.auc_high, CHANCE), **RATES}
+DETECTION = {"AUC [95%]": auc_with_interval, **RATES}
 FILTERING = {"AUC": _rate("auc"), **RATES}
 MITIGATION = {"DER": _rate("der"), "ASR": _rate("asr"), "ACC": _rate("acc"), "ACC before": _rate("acc_before")}
 CONTESTS = {
@@ -69,7 +68,7 @@ def standings(reports: Mapping[Path, Report]) -> Iterator[Standing]:
 
 
 def _ranking(kind: str, contest: Contest, section: Section) -> pd.DataFrame:
-    table = section.tables[contest.table].assign(experiment="")
+    table = section.tables[contest.table]
     return contest.rank(table[table.kind == kind] if "kind" in table else table)
 
 

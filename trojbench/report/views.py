@@ -20,7 +20,7 @@ Tables = Mapping[str, pd.DataFrame]
 ACCURACY_ALONE = "Accuracy alone"
 
 
-def _auc(row: Any) -> str:
+def auc_with_interval(row: Any) -> str:
     return with_interval(row.auc, row.auc_low, row.auc_high, CHANCE)
 
 
@@ -119,7 +119,7 @@ def detection_view(tables: Tables) -> View:
         "Attack": lambda row: row.attack,
         "Defense": lambda row: row.defense,
         "Poisoned / clean": _counts,
-        "AUC [95%]": _auc,
+        "AUC [95%]": auc_with_interval,
         "Accuracy": lambda row: number(row.accuracy, 2),
         "TPR": lambda row: number(row.tpr, 2),
         "FPR": lambda row: number(row.fpr, 2),
@@ -141,10 +141,10 @@ def detection_view(tables: Tables) -> View:
 def ranking_view(tables: Tables) -> View:
     table = ranked_detection(tables)
     note = f"AUC with its 95% interval, the best detector first. {ACCURACY_ALONE} suspects the less accurate models."
-    view = matrix("auc", "Detectors by attack", note, table, _auc)
+    view = matrix("auc", "Detectors by attack", note, table, auc_with_interval)
     floors = table.dropna(subset="auc_from_acc").groupby("attack").auc_from_acc.first()
     last = [Cell(ACCURACY_ALONE), *(Cell(number(floors.get(attack), 2)) for attack in view.header[1:])]
-    caveat = accuracy_caveat(rankings.detectors(table.assign(experiment="")))
+    caveat = accuracy_caveat(rankings.detectors(table))
     notes = [*([f"Note that {caveat}."] if caveat else []), view.note, *missing_aucs(table)]
     return replace(view, note=" ".join(notes), rows=[*view.rows, last] if len(floors) else view.rows)
 
@@ -176,7 +176,7 @@ def comparison_view(tables: Tables) -> View:
 
 def unseen_view(tables: Tables) -> View:
     note = "AUC of a learnt detector on an attack that its training models did not include."
-    return matrix("unseen", "Leave one attack out", note, tables["unseen"], _auc)
+    return matrix("unseen", "Leave one attack out", note, tables["unseen"], auc_with_interval)
 
 
 def _defense_listing(

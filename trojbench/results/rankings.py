@@ -19,7 +19,8 @@ def whole_detectors(detection: pd.DataFrame) -> pd.DataFrame:
 def detectors(detection: pd.DataFrame) -> pd.DataFrame:
     """On all attacks of an experiment together."""
     table = whole_detectors(detection)
-    pooled = table.experiment.isin(table.experiment[table.attack == ALL])
+    experiments = table.get("experiment", pd.Series("", table.index))  # One zoo's table has no such column.
+    pooled = experiments.isin(experiments[table.attack == ALL])
     columns = ["auc", "auc_low", "auc_high", "auc_from_acc", "tpr", "fpr", "seconds"]
     return _ranked(table[(table.attack == ALL) | ~pooled], columns)
 

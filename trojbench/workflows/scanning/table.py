@@ -7,7 +7,7 @@ import pandas as pd
 
 from trojbench.report.formats import Cell, View, to_csv
 from trojbench.report.page import render
-from trojbench.toolkit.digits import number, percent
+from trojbench.toolkit.digits import counted, number, percent
 from trojbench.workflows.scanning.progress import printable
 from trojbench.workflows.scanning.result import GRAVITY, ScanResult
 from trojbench.workflows.scanning.verdict import certainty, class_label
@@ -27,7 +27,7 @@ def table_view(results: Sequence[ScanResult], total: int) -> View:
     cells = [[Cell(printable(row.get(name, ""))) for name in header] for row in rows]
     counts = Counter(result.verdict for result in results)
     verdicts = [f"{counts[name]} {name.replace('-', ' ')}" for name in reversed(GRAVITY) if name in counts]
-    scanned = f"{total} model{'s' * (total > 1)}" if len(results) == total else f"{len(results)} of {total} models"
+    scanned = counted(total, "model") if len(results) == total else f"{len(results)} of {total} models"
     return View("scans", f"{scanned}: {', '.join(verdicts)}", "", header, cells)
 
 
