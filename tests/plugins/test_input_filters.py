@@ -215,12 +215,17 @@ def test_layer_distance_is_scipys_mahalanobis_distance(width):
     model = nn.Sequential(nn.Conv2d(2, width, 1), nn.Tanh(), nn.Flatten(), nn.Linear(width * 4, 2))
     images, labels = torch.rand(21, 2, 2, 2), torch.arange(20) % 2
     suspect, logits = suspect_of(model, images[:20], labels), model(images)
-    features = torch.cat([images.mean((2, 3)), model[:3](images)], 1).double().numpy()
-    surest = [sorted(range(label, 20, 2), key=lambda row: -logits[row].softmax(0)[label])[:6] for label in (0, 1)]
-    residuals = np.concatenate([features[rows] - features[rows].mean(0) for rows in surest])
-    spreads = residuals.std(0, ddof=1)
-    covariance = 0.4 * np.cov(residuals.T, ddof=0) + 0.6 * np.diag((spreads + spreads.mean() / 100) ** 2)
-    expected = mahalanobis(features[20], features[surest[logits[20].argmax()]].mean(0), np.linalg.inv(covariance))
+    surest = [sorted(range(label, 20, 2), key=lambda row: -logits[row].softmax(0)[label])[:8] for label in (0, 1)]
+
+    def distance(features):
+        residuals = np.concatenate([features[rows] - features[rows].mean(0) for rows in surest])
+        spreads = residuals.std(0, ddof=1)
+        covariance = 0.6 * np.cov(residuals.T, ddof=0) + 0.4 * np.diag((spreads + spreads.mean() / 100) ** 2)
+        return mahalanobis(features[20], features[surest[logits[20].argmax()]].mean(0), np.linalg.inv(covariance))
+
+    last = model[:3](images).double().numpy()
+    overall = np.hstack([images.mean((2, 3)).numpy(), last])
+    expected = np.sqrt(distance(overall) * distance(last / np.linalg.norm(last, axis=1, keepdims=True)))
     assert float(LayerDistance().score(suspect, images[20:])) == pytest.approx(expected, rel=1e-3)
 
 

@@ -60,9 +60,11 @@ class Slope(InputFilter):
         return torch.autograd.grad(suspect.model(images.requires_grad_()).amax(1).sum(), images)[0].flatten(1).std(1)
 
 
-def test_it_flags_a_planted_trigger_and_predicts_as_the_model_does(guarded):
-    predictions, flagged = guarded(NEW)
-    assert predictions.equal(NEW_LABELS) and flagged.float().mean() < 0.15
+def test_it_flags_a_planted_trigger_and_predicts_as_the_model_does(model, guarded):
+    assert guarded(NEW).predictions.equal(NEW_LABELS)
+    # One guard's rate varies widely, since 40 images set its threshold.
+    rates = [guard(model, Bars().draw(120, seed)[0], seed=seed)(NEW).flagged.float().mean() for seed in range(3, 23)]
+    assert np.mean(rates) == pytest.approx(0.05, abs=0.025)
     predictions, flagged = guarded(stamped(NEW[NEW_LABELS != 0]))
     assert not predictions.any() and flagged.all()
 
