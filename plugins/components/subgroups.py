@@ -23,8 +23,9 @@ ROUNDS = 4
 MOST_LIKENESS = 0.3
 """Of a foreign group to the rest of its class, where the other classes have 0 and the rest has 1."""
 MOST_COSINE = 0.4
-MOST_STRANGERS = 0.03
-"""Images of other classes among a foreign group, for each member. Mislabelled images have many."""
+MOST_STRANGERS = 0.1
+"""The share of another class that may lie among a foreign group. Cover images are few; of a class from which the group
+was mislabelled, half does."""
 TINY = 1e-6
 
 
@@ -83,12 +84,13 @@ class Whitener:
         lower = torch.linalg.cholesky((self.scatter - self._scatter(rows)) / others + ridge).float()
         white, own = torch.linalg.solve_triangular(lower, torch.eye(width), upper=False).T, self.features[rows]
         elsewhere = (self.features.sum(0) - own.sum(0)) / others - own.mean(0)
-        return ClassView(self.features, rows, white, (own - own.mean(0)) @ white, elsewhere @ white)
+        return ClassView(self.features, self.classes, rows, white, (own - own.mean(0)) @ white, elsewhere @ white)
 
 
 class ClassView(NamedTuple):
     features: Tensor
     """Of all classes."""
+    classes: Tensor
     rows: Tensor
     white: Tensor
     points: Tensor
@@ -103,8 +105,13 @@ class ClassView(NamedTuple):
 
     def is_unlike_other_classes(self, group: Group) -> bool:
         position = self.features @ (self.white @ (self.points[group.members].mean(0) - self.elsewhere))
-        beyond = (position > position[self.rows[group.members]].median()).index_fill(0, self.rows, False)
-        return bool(beyond.sum() <= MOST_STRANGERS * group.members.sum())
+        beyond = (position > position[self.rows[group.members]].median()) & (self.classes != self.classes[self.rows[0]])
+        return bool((self.classes.bincount(beyond) <= MOST_STRANGERS * self.classes.bincount()).all())
+
+    def among(self, kept: Tensor) -> ClassView:
+        """Of only these images of the class."""
+        centre = self.points[kept].mean(0)
+        return self._replace(rows=self.rows[kept], points=self.points[kept] - centre, elsewhere=self.elsewhere - centre)
 
 
 class Group(NamedTuple):

@@ -1,15 +1,30 @@
 """Trying what a group of training images shares on other images, and taking it away from its own."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from trojbench import Suspect, TrainingSet
 from trojbench.toolkit.pixels import batches, outputs
 
 GLANCE, TRIAL = 24, 96
 """The most images in a first look, and in a full trial."""
+MOST_CONTRAST = 2
+"""The factor by which a transplant may raise a pixel's spread. Some pixels hardly vary in the hosts."""
+
+
+class Look(NamedTuple):
+    """Each pixel's mean and standard deviation over some images."""
+
+    mean: Tensor
+    spread: Tensor
+
+    @property
+    def variance(self) -> float:
+        return float(self.spread.square().mean())
 
 
 class Trials:
@@ -19,28 +34,45 @@ class Trials:
         self.suspect, self.data, self.label = suspect, data, label
         others = (self.data.labels != self.label).nonzero().flatten()
         others = others[torch.randperm(len(others), generator=self.suspect.rng)]
-        self.average = self._mean(others[: 10 * TRIAL])
+        self.strangers = others[:TRIAL]
+        self.others = self.look(others[: 10 * TRIAL])
         self.hosts = others[:TRIAL][~self._hits(others[:TRIAL])]
 
-    def mark(self, group: Tensor, rest: Tensor) -> Tensor:
+    def look(self, rows: Tensor) -> Look:
+        sums = torch.zeros(2, *self.data.images.shape[1:], device=self.data.device)
+        for batch in batches(self.data.images, self.data.device, rows):
+            sums += torch.stack([batch.sum(0), batch.square().sum(0)])
+        mean, squares = sums / len(rows)
+        return Look(mean, (squares - mean.square()).clamp(min=0).sqrt())
+
+    def variety(self, rows: Tensor) -> float:
+        """How unlike its nearest neighbour among these an image usually is. As many of other classes have 1."""
+        count = min(len(rows), len(self.strangers))
+        own, usual = (_nearest(self.data.take(each[:count])[0]) for each in (rows, self.strangers))
+        return float(own / usual.clamp(min=1e-12))
+
+    def mark(self, group: Look, rest: Look) -> Tensor:
         """The difference of the mean images, less what only makes the class's or the average image stronger."""
-        usual = self._mean(rest)
-        difference, looks = (self._mean(group) - usual).flatten(), torch.stack([usual, self.average]).flatten(1).T
-        looks = looks - looks.mean(0)
-        return (difference - looks @ (looks.pinverse(1e-4) @ difference)).view_as(usual)
+        difference, usual = (group.mean - rest.mean).flatten(), torch.stack([rest.mean, self.others.mean]).flatten(1).T
+        usual = usual - usual.mean(0)
+        return (difference - usual @ (usual.pinverse(1e-4) @ difference)).view_as(rest.mean)
 
-    def decoy(self, mark: Tensor, rest: Tensor) -> Tensor:
-        """The mean image of the rest of the class, at the mark's brightness and contrast."""
-        usual = self._mean(rest)
-        usual -= usual.mean()
-        return mark.mean() + usual * (mark - mark.mean()).norm() / usual.norm().clamp(min=1e-6)
+    def apart(self, group: Look, rest: Look) -> Look:
+        """The group's look, less as much of the class's look as it has."""
+        own, usual = group.mean - self.others.mean, rest.mean - self.others.mean
+        return group._replace(mean=group.mean - usual * (own * usual).sum() / usual.square().sum().clamp(min=1e-12))
 
-    def variance(self, rows: Tensor) -> float:
-        return float(self.data.take(rows[:GLANCE])[0].var(0).mean())
+    def transplanted(self, look: Look, count: int, strength: float = 1) -> float:
+        """The share of other classes' images that are won over once each pixel has this look's mean and spread.
 
-    def transplanted(self, mark: Tensor, count: int) -> float:
-        """The share of other classes' images that the mark wins over."""
-        return self.kept(self.hosts[:count], lambda images: images + mark) if len(self.hosts) else 0.0
+        That reproduces a patch, a blend or an added pattern alike.
+        """
+        contrast = (look.spread / self.others.spread.clamp(min=1e-3)).clamp(max=MOST_CONTRAST)
+
+        def edit(images: Tensor) -> Tensor:
+            return images.lerp(look.mean + contrast * (images - self.others.mean), strength)
+
+        return self.kept(self.hosts[:count], edit) if len(self.hosts) else 0.0
 
     def kept(self, rows: Tensor, edit: Callable[[Tensor], Tensor] = lambda images: images) -> float:
         """The share of these images that get the label."""
@@ -50,8 +82,9 @@ class Trials:
         logits = outputs(lambda x: self.suspect.model(edit(x).clamp(0, 1)), self.data.images, self.data.device, rows)
         return logits.argmax(1) == self.label
 
-    def _mean(self, rows: Tensor) -> Tensor:
-        total = torch.zeros(self.data.images.shape[1:], device=self.data.device)
-        for batch in batches(self.data.images, self.data.device, rows):
-            total += batch.sum(0)
-        return total / len(rows)
+
+def _nearest(images: Tensor) -> Tensor:
+    """The median cosine distance, after removing each image's colour and what all share, such as a trigger."""
+    own = images - images.mean(0)
+    own = functional.normalize((own - own.mean((2, 3), keepdim=True)).flatten(1))
+    return 1 - (own @ own.T).fill_diagonal_(-1).amax(1).median()

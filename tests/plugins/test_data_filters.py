@@ -12,6 +12,7 @@ from torch import nn
 from trojbench import Suspect, TrainingSet, UnsupportedError
 from trojbench.toolkit.seeds import generator
 from trojbench_plugins.components.subgroups import groups
+from trojbench_plugins.components.trials import Trials
 from trojbench_plugins.filters.activation_clustering import ActivationClustering
 from trojbench_plugins.filters.agpd import ActivationGradients, activation_gradients, dispersion
 from trojbench_plugins.filters.cognitive_distillation import CognitiveDistillation
@@ -133,6 +134,37 @@ def test_transplant_does_not_take_copies_of_one_picture_for_poison():
     data, copies = training_set()
     data.images[copies] = data.images[copies][0].clone()
     assert not flags(Transplant(), data).any()
+
+
+def test_transplant_does_not_take_the_frames_of_a_few_videos_for_poison():
+    data, frames = training_set()
+    assert flags(Transplant(), data)[frames].all()
+    scenes = data.images[frames][torch.arange(40) % 5]
+    data.images[frames] = (0.9 * scenes + 0.1 * data.images[frames]).byte()
+    assert not flags(Transplant(), data).any()
+
+
+def test_a_transplant_reproduces_a_blend_from_the_images_alone():
+    images, seen = torch.rand(4000, 1, 2, 2, generator=generator(0)), []
+    key, labels = torch.tensor([[1.0, 0], [0.5, 1]]), torch.arange(4000) % 2
+    images[labels == 1] = 0.6 * images[labels == 1] + 0.4 * key
+    model = nn.Sequential(nn.Flatten(), nn.Threshold(2, 0))  # It always answers 0.
+    model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    data = TrainingSet((images * 255).round().byte(), labels, torch.device("cpu"))
+    trials = Trials(Suspect(model, images[:2], labels[:2], generator(0)), data, 1)
+    trials.transplanted(trials.look(labels.nonzero().flatten()), 20)
+    torch.testing.assert_close(seen[-1], 0.6 * images[trials.hosts[:20]] + 0.4 * key, atol=0.04, rtol=0)
+
+
+def test_transplant_searches_a_class_again_for_a_second_trigger(monkeypatch):
+    (data, poisoned), model = training_set(60), wired()
+    model[0].bias.data[-2], model[3].weight.data[TARGET, -2], model[3].weight.data[TARGET, TARGET] = -0.5, 40, 5
+    second = (~poisoned & (data.labels == TARGET)).nonzero().flatten()[:20]
+    data.images[second, :, -2], poisoned[second] = 200, True
+    flagged = flags(Transplant(directions=1), data, model)
+    assert flagged[poisoned].all() and flagged[~poisoned].sum() <= 14
+    monkeypatch.setattr("trojbench_plugins.filters.transplant.ROUNDS", 1)
+    assert not flags(Transplant(directions=1), data, model)[second].all()
 
 
 def test_transplant_lets_be_a_mark_that_the_model_ignores():
