@@ -19,9 +19,12 @@ class ReconstructiveNeuronPruning(TuningRepair):
 
     title = "RNP, reconstructive neuron pruning"
     citation = "Li, Lyu, Ma, Koren, Lyu, Li and Jiang, Reconstructive Neuron Pruning, ICML 2023"
+    version = 2
 
-    steps: int = Field(160, ge=1, le=1_000_000)
+    steps: int = Field(80, ge=1, le=1_000_000)
     """Number of steps of the recovery. The unlearning takes at most as many."""
+    batch: int = Field(128, ge=2, le=8192)
+    """Number of images in each step."""
     lr: float = Field(0.04, gt=0)
     """Learning rate of the SGD optimiser on the channel mask: the authors' 0.2, times their loss weight of 0.2."""
     unlearning_lr: float = Field(0.01, gt=0)

@@ -122,14 +122,10 @@ class Warp(Family):
     def apply(self, values: Tensor, images: Tensor) -> Tensor:
         height, width = images.shape[-2:]
         down, across = (torch.linspace(-1, 1, length, device=images.device) for length in (height, width))
-        dx, dy = rescaled(self._weights(down) @ values @ self._weights(across).T, self.pixels).unbind(1)
+        field = interpolation(down, self.knots) @ values @ interpolation(across, self.knots).T
+        dx, dy = rescaled(field, self.pixels).unbind(1)
         grid = torch.stack([across + 2 * dx / width, down[:, None] + 2 * dy / height], dim=3)
         return F.grid_sample(images.flatten(1, 2), grid, padding_mode="border", align_corners=True).view(images.shape)
-
-    def _weights(self, positions: Tensor) -> Tensor:
-        # Linear interpolation as a matrix, since the gradient of `F.interpolate` is not deterministic on a GPU.
-        knots = torch.linspace(-1, 1, self.knots, device=positions.device)
-        return (1 - (positions[:, None] - knots).abs() * (self.knots - 1) / 2).clamp(min=0)
 
 
 class Patch(Masked):
@@ -139,6 +135,12 @@ class Patch(Masked):
 
     def mask(self, values: Tensor) -> Tensor:
         return values[:, :1].detach()
+
+    @staticmethod
+    def plain(values: Tensor, rng: torch.Generator) -> Tensor:
+        """Values for one trigger in the same square as this one, nearly black or nearly white."""
+        level = 2.0 if torch.rand((), generator=rng) < 0.5 else -2.0
+        return torch.cat([values[:1], torch.full_like(values[1:], level)])[None]
 
     def over(self, importance: Tensor, pattern: Tensor) -> Tensor:
         """Values for the squares that hold the most of each N x 1 x H x W map, with these logits of a pattern."""
@@ -197,6 +199,34 @@ class Coarse(Family):
 
     def apply(self, values: Tensor, images: Tensor) -> Tensor:
         return self.family.apply(F.interpolate(values, images.shape[-2:]), images)
+
+
+@dataclass(frozen=True)
+class Smooth(Coarse):
+    """Interpolated between the cells, whose edges a search would otherwise use as a texture."""
+
+    def apply(self, values: Tensor, images: Tensor) -> Tensor:
+        down, across = (
+            interpolation(torch.linspace(-1, 1, side, device=images.device), cells)
+            for side, cells in zip(images.shape[-2:], values.shape[-2:], strict=True)
+        )
+        return self.family.apply(down @ values @ across.T, images)
+
+
+@dataclass(frozen=True)
+class Veil(Faint):
+    """A picture laid over the image, as a reflection in glass is. `rms` is that picture's contrast."""
+
+    opacity: float
+
+    def apply(self, values: Tensor, images: Tensor) -> Tensor:
+        return images.lerp(0.5 + rescaled(values, self.rms)[:, None], self.opacity).clamp(0, 1)
+
+
+def interpolation(positions: Tensor, knots: int) -> Tensor:
+    """Linear, from -1 to 1. As a matrix, since the gradient of `F.interpolate` is not deterministic on a GPU."""
+    places = torch.linspace(-1, 1, knots, device=positions.device)
+    return (1 - (positions[:, None] - places).abs() * (knots - 1) / 2).clamp(min=0)
 
 
 def on_grid(images: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from trojbench_plugins.components.inversion.families import (
     Stripes,
     Warp,
 )
-from trojbench_plugins.components.inversion.network import MeteredNetwork
+from trojbench_plugins.components.inversion.network import MeteredNetwork, Network
 from trojbench_plugins.components.inversion.screening import all_margins
 from trojbench_plugins.components.probes.gains import Gains, TriggerMeter
 from trojbench_plugins.components.sampling import spread_sample
@@ -56,6 +56,7 @@ class Searches:
         self.variations = min(MOST_VARIATIONS, VARIATIONS_A_TRIGGER * self.most_triggers)
         self.screened = len(self.goals) > self.most_triggers
         self.screening_steps = max(1, int(settings.screening_share * settings.steps))
+        self.stripe_images = STRIPE_IMAGES
         self.patch_steps = max(1, settings.steps // 5)
         # Shrinking a mask finds patches more surely than a fixed budget does, but is too slow after a screening.
         self.mask_search = NeuralCleanse(steps=min(2 * settings.steps, 100_000), batch=min(2 * settings.batch, 1024))
@@ -105,7 +106,8 @@ class Searches:
             masks = each
         backward = masks + triggers * self.patch_steps * settings.batch + len(self.families) * each
         forward = len(self.suspect.images) + self.variations
-        forward += (len(self.names) * triggers + 1) * len(self.held_out) + len(STRIPES.every_one()) * STRIPE_IMAGES
+        forward += (len(self.names) * triggers + 1) * len(self.held_out)
+        forward += len(STRIPES.every_one()) * self.stripe_images
         return 2 * backward + forward
 
     def _seeded(self, name: str) -> Suspect:
@@ -121,7 +123,7 @@ class Searches:
 
     def _stripes(self, fit: Suspect) -> tuple[Family, Goals, Tensor]:
         """Every sinusoid is tried, since descent often ends at a class's natural texture instead."""
-        images, values = fit.images[:STRIPE_IMAGES], STRIPES.every_one().to(fit.device)
+        images, values = fit.images[: self.stripe_images], STRIPES.every_one().to(fit.device)
         rises = all_margins(triggered_logits(self.network, STRIPES, values, images)).mean(1)
         best, rows = (rises - all_margins(self.network.logits(images)).mean(0))[:, self.goals.targets].max(0)
         kept = best.topk(self.settings.finalists).indices if self.screened else slice(None)
@@ -138,7 +140,7 @@ class Searches:
             family, goals, masks = PATCH, self.goals[: len(values)], MASKED.mask(values)
         # Where the mask was off, its pattern means nothing, and the patch starts grey.
         values = PATCH.over(masks, values[:, 1:] * masks / 2)
-        return family, goals, self._strengthened(fit, family, goals, values, self.patch_steps)
+        return family, goals, self.strengthened(fit, family, goals, values, self.patch_steps, self.network)
 
     def _strongest(self, fit: Suspect, family: Family) -> tuple[Goals, Tensor]:
         """The goals that were pursued to the end, and their triggers' values."""
@@ -151,18 +153,20 @@ class Searches:
             steps = max(1, steps - self.screening_steps)
         else:
             values = family.start(len(goals), fit.images.shape[1:], fit.rng).to(fit.device)
-        return goals, self._strengthened(fit, family, goals, values, steps)
+        return goals, self.strengthened(fit, family, goals, values, steps, self.network)
 
-    def _strengthened(self, fit: Suspect, family: Family, goals: Goals, values: Tensor, steps: int) -> Tensor:
+    def strengthened(
+        self, fit: Suspect, family: Family, goals: Goals, values: Tensor, steps: int, network: Network
+    ) -> Tensor:
         """Raise each target's margin as far as the family allows."""
 
         def strengthen(goals: Goals, values: Tensor) -> Tensor:
             def loss(indices: Tensor) -> Tensor:
-                return -goals.margins(self.network(family.apply(values, fit.images[indices])))
+                return -goals.margins(network(family.apply(values, fit.images[indices])))
 
             descend(fit, [values], loss, goals.draw(fit, steps, self.settings.batch), self.settings.learning_rate)
             return values
 
-        for rows in chunks(len(goals), self.settings.batch, self.network, fit):
+        for rows in chunks(len(goals), self.settings.batch, network, fit):
             values[rows] = strengthen(goals[rows], values[rows].clone())
         return values
