@@ -53,6 +53,17 @@ def test_published_figures_stand_beside_a_suites_own(recorded, tmp_path):
     assert "| 0.123 | Its paper |" in badnet and "0.123" not in blend
 
 
+def test_a_defenses_published_figures_stand_beside_its_mean_over_the_experiments(recorded, tmp_path):
+    files = recorded("one", "badnet", "l1-layer,scale-up"), recorded("two", "tb", "l1-layer", epochs=3)
+    (files[0].parent / "published-defenses.csv").write_text("defense,figures,source\nl1-layer,ASR 0.123,Its paper\n")
+    (report,) = Leaderboard(tmp_path / "boards").reports.values()
+    repairs, filters = ({h: c.text for h, c in zip(v.header, v.rows[0], strict=True)} for v in report.views[:2])
+    models = [model for file in files for model in records.load(file)[0].models if model.poisoned]
+    mean = sum(model.mitigations["l1-layer"].asr for model in models) / len(models)
+    assert (repairs["Attacks"], repairs["ASR"], repairs["Published"]) == ("2", f"{mean:.2f}", "ASR 0.123")
+    assert filters["Method"] == "scale-up" and "Published" not in filters
+
+
 def test_a_quote_for_a_variant_stands_beside_that_variant_alone(recorded, tmp_path):
     recorded("plain", "badnet")
     (zoo,) = records.load(recorded("less", "badnet", **{"name": "rate 0.1", "attack.rate": 0.1}))

@@ -10,12 +10,12 @@ from trojbench.report.formats import markdown_text, to_markdown
 from trojbench.report.names import Names
 from trojbench.report.page import render
 from trojbench.report.publish import Report, check_no_foreign_tables, distinct, view_files
-from trojbench.report.quoted import published_view, quoted_views
+from trojbench.report.quoted import published_defense_views, published_view, quoted_views
 from trojbench.report.standings import Standing, standings
 from trojbench.results import records
 from trojbench.runtime.writing import whole_or_nothing, write_files
 
-QUOTED, PUBLISHED = "quoted.csv", "published.csv"
+QUOTED, PUBLISHED, PUBLISHED_DEFENSES = "quoted.csv", "published.csv", "published-defenses.csv"
 SUMMARISED = ("attacks", "triggers", "auc", "unseen", "mitigation", "filters")
 
 
@@ -29,9 +29,11 @@ class Leaderboard:
         self.reports: dict[Path, Report] = {}
         for place, paths in files.items():
             if zoos := records.merge(zoo for path in paths for zoo in records.load(path)):
-                self.reports[place] = Report(suite_title(place.name) or (folder / place).resolve().name, zoos)
+                report = self.reports[place] = Report(suite_title(place.name) or (folder / place).resolve().name, zoos)
                 if (published := folder / place / PUBLISHED).exists():
-                    self.reports[place].views = [published_view(published, self.reports[place].sections)]
+                    report.views = [published_view(published, report.sections)]
+                if (published := folder / place / PUBLISHED_DEFENSES).exists():
+                    report.views = [*published_defense_views(published, report.tables), *report.views]
         if not self.reports:
             raise InputError(f"{folder} holds no records. Copy a run's records.jsonl into a folder under it.")
         for report, title in zip(self.reports.values(), distinct(r.title for r in self.reports.values()), strict=True):

@@ -1,6 +1,6 @@
 """Figures quoted from papers, beside the measured ones."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +9,10 @@ import pandas as pd
 from trojbench.report.formats import Cell, View
 from trojbench.report.layouts import Column, explained, listing
 from trojbench.report.publish import Section, slug
+from trojbench.report.standings import FILTERING, MITIGATION
 from trojbench.report.views import ATTACK_COLUMNS
-from trojbench.toolkit.digits import with_interval, with_spread
+from trojbench.results import rankings
+from trojbench.toolkit.digits import number, with_interval, with_spread
 from trojbench.toolkit.roc import CHANCE
 from trojbench.toolkit.tables import read_table
 
@@ -44,6 +46,33 @@ def published_view(path: Path, sections: Sequence[Section]) -> View:
     }
     note = "Mean ± SD over models. The published figures come from other networks and far longer trainings."
     return listing("published", "Beside the published figures", note, table, columns)
+
+
+def published_defense_views(path: Path, tables: Mapping[str, pd.DataFrame]) -> Iterator[View]:
+    """Each defense's means over all of a suite's attacks, with published figures from whatever setting those had."""
+    quotes = {quote.defense: quote for quote in _read(path, ("defense", "figures", "source")).itertuples()}
+    note = (
+        "Means over the suite's attacks. A method that met fewer attacks is not comparable, and comes later. "
+        "The published figures come from other networks and attacks, and mostly from more clean images."
+    )
+    for name, title, rank, measures in (
+        ("mitigation", "Repairs and retraining", rankings.mitigations, MITIGATION),
+        ("filters", "Filters", rankings.filters, FILTERING),
+    ):
+        if len(table := tables[name]):
+            kinds = dict(zip(table.defense, table.kind, strict=True))
+            ranked = pd.concat([rank(table[table.kind == kind]) for kind in table.kind.unique()])
+            columns: dict[str, Column] = {
+                "Method": lambda row: row.defense,
+                "Kind": lambda row: row.kind,
+                "Attacks": lambda row: str(row.cases),
+                **measures,
+                "Seconds": lambda row: number(row.seconds, 1),
+                "Published": lambda row: getattr(quotes.get(row.defense), "figures", ""),
+                "Published by": lambda row: getattr(quotes.get(row.defense), "source", ""),
+            }
+            ranked["kind"] = ranked.defense.map(kinds)
+            yield listing(f"published-{name}", f"{title}, beside the published figures", note, ranked, columns)
 
 
 def _read(path: Path, columns: Sequence[str], *optional: str) -> pd.DataFrame:
