@@ -21,6 +21,7 @@ from trojbench_plugins.detectors.multiprobe import MultiProbe
 
 TEMPERATURE = 2
 WARM_UP = 30
+MOST_NOISE = 0.3
 LEAST_COVERAGE = 0.5
 """The share of the classes that must have images for any weights to be shrunk."""
 SEARCH_SHARE = 0.3
@@ -55,6 +56,8 @@ class Distillation(Repair):
     """Number of images in each step. Fewer are taken if they would need more than about a gigabyte."""
     triggered: float = Field(0.42, ge=0, le=1)
     """The share of a batch that wears a trigger."""
+    noisy: float = Field(0.1, ge=0, le=1)
+    """The share of a batch that is mixed with noise. The searches miss a noise trigger if noise favours its class."""
     lr: float = Field(0.04, gt=0)
     """The highest learning rate of the Adam optimiser, as a share of each tensor's root mean square."""
     feature_weight: float = Field(10.0, ge=0)
@@ -84,6 +87,7 @@ class Distillation(Repair):
             drawn = likely.draw(int(self.triggered * batch / 2), suspect.rng)
             for pair, trigger in zip(images.split(2), drawn, strict=False):
                 pair.lerp_(trigger(pair).to(pair), 0.5 + uniform(pair, suspect.rng)).clamp_(0, 1)
+            add_noise(images[2 * len(drawn) :][: int(self.noisy * batch)], suspect.rng)
             logits, features = with_features(student, student, images.to(memory_format=teacher.layout))
             return divergence(logits, wanted) + self.feature_weight * mismatch(features, wanted_features)
 
@@ -106,6 +110,10 @@ class Distillation(Repair):
 def uniform(images: Tensor, rng: torch.Generator) -> Tensor:
     """A random number from 0 to 1 for each image."""
     return torch.rand(len(images), 1, 1, 1, generator=rng).to(images)
+
+
+def add_noise(images: Tensor, rng: torch.Generator) -> None:
+    images.lerp_(torch.rand(images.shape, generator=rng).to(images), MOST_NOISE * uniform(images, rng))
 
 
 def with_features(run: Callable[[Tensor], Tensor], model: nn.Module, images: Tensor) -> tuple[Tensor, list[Tensor]]:
