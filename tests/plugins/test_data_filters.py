@@ -1,5 +1,7 @@
 """The data filters, on planted poison and against worked examples."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import timm
@@ -11,7 +13,7 @@ from torch import nn
 
 from trojbench import Suspect, TrainingSet, UnsupportedError
 from trojbench.toolkit.seeds import generator
-from trojbench_plugins.components.subgroups import groups
+from trojbench_plugins.components.subgroups import Group, groups
 from trojbench_plugins.components.trials import Trials
 from trojbench_plugins.filters.activation_clustering import ActivationClustering
 from trojbench_plugins.filters.agpd import ActivationGradients, activation_gradients, dispersion
@@ -165,6 +167,19 @@ def test_transplant_searches_a_class_again_for_a_second_trigger(monkeypatch):
     assert flagged[poisoned].all() and flagged[~poisoned].sum() <= 14
     monkeypatch.setattr("trojbench_plugins.filters.transplant.ROUNDS", 1)
     assert not flags(Transplant(directions=1), data, model)[second].all()
+
+
+def test_transplant_does_not_widen_a_proved_group_to_the_class_itself(monkeypatch):
+    """Two triggers on either side of the clean images, so that one split puts the first with them."""
+    position = torch.cat([torch.full((10,), -30.0), torch.zeros(50), torch.full((40,), 100.0)])
+    position += torch.randn(100, generator=generator(0))
+    first, second = position < -15, position > 50
+    splits = [Group(first, -position), Group(second, position), Group(~second, -position)]
+    monkeypatch.setattr("trojbench_plugins.filters.transplant.groups", lambda *_: splits)
+    monkeypatch.setattr(Transplant, "_judge", lambda self, group, *_: (1, group is not splits[2]))
+    view = SimpleNamespace(points=(position - position.mean())[:, None], rows=torch.arange(100))
+    flagged = Transplant(margin=3)._round(view, None) > 3
+    assert flagged[second].all() and not flagged[~first & ~second].any()
 
 
 def test_transplant_lets_be_a_mark_that_the_model_ignores():
