@@ -82,7 +82,7 @@ def write_all(folder):
     rows = [f"models/{index}.safetensors,{index % 2}" for index in range(10)]
     (folder / "zoo/zoo.csv").write_text("\n".join(["file,poisoned", *rows]))
 
-    shutil.copytree(ROOT / "leaderboards/cifar10-repair", folder / "leaderboards/cifar10-repair")
+    shutil.copytree(ROOT / "leaderboards/mnist5k-mitigation", folder / "leaderboards/mnist5k-mitigation")
 
 
 def python_names(folder):
