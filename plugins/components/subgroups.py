@@ -120,6 +120,10 @@ class Group(NamedTuple):
     """Of each image of the class, along the direction from the rest to the group."""
 
     @property
+    def is_smaller_side(self) -> bool:
+        return bool(2 * self.members.sum() <= len(self.members))
+
+    @property
     def separation(self) -> float:
         """Between the two means, in standard deviations. Halving one Gaussian gives 2.65."""
         inside, outside = self.position[self.members], self.position[~self.members]

@@ -36,7 +36,7 @@ class Trials:
         others = others[torch.randperm(len(others), generator=self.suspect.rng)]
         self.strangers = others[:TRIAL]
         self.others = self.look(others[: 10 * TRIAL])
-        self.hosts = others[:TRIAL][~self._hits(others[:TRIAL])]
+        self.hosts = self.strangers[~self._hits(self.strangers)]
 
     def look(self, rows: Tensor) -> Look:
         sums = torch.zeros(2, *self.data.images.shape[1:], device=self.data.device)

@@ -49,9 +49,10 @@ class LikelyTriggers:
         for done, name in enumerate(searches.names if len(searches.goals) else (), 1):
             found = searches.probe(name)
             gains = log_gains(found.own)
+            weights = standing_out(gains).tolist()
             for row in gains.argsort(descending=True)[:kept].tolist():
-                trigger, weight = Trigger(found.family, found.values[row]), float(standing_out(gains)[row])
-                self.candidates.append(Candidate(trigger, found.goals[row : row + 1], name, weight))
+                trigger = Trigger(found.family, found.values[row])
+                self.candidates.append(Candidate(trigger, found.goals[row : row + 1], name, weights[row]))
             progress(done / len(searches.names))
         self.repeatable = [each for each in self.candidates if each.search in ("patch", *searches.families)]
 

@@ -82,16 +82,15 @@ class Transplant(FeatureFilter):
         poison = [
             group
             for group in poison
-            if 2 * group.members.sum() <= len(view.rows)
-            or not any(group.members.equal(~each.members) for each in poison)
+            if group.is_smaller_side or not any(group.members.equal(~each.members) for each in poison)
         ]
         # An attack with several triggers may be proved by one of them. A wider group then holds the others too,
         # unless it is the larger side, which holds the class itself.
         poison += [
             group
             for group, _, _ in found
-            if self._stands_apart(group)
-            and 2 * group.members.sum() <= len(view.rows)
+            if group.separation >= self.separation
+            and group.is_smaller_side
             and any(group.members[each.members].double().mean() > 0.9 for each in poison)
         ]
         return torch.stack([grown(view.points, group, self.margin) for group in poison]).amax(0)

@@ -77,7 +77,7 @@ class Distillation(Repair):
 
         batch = min(self.batch, max(4, teacher.capacity), len(suspect.images))
         steps = max(1, min(self.steps, int(self.budget / max(1, teacher.multiplications) / batch)))
-        counter = count(1)
+        counter, progress = count(1), between(suspect.progress, SEARCH_SHARE, 1)
 
         def loss(images: Tensor, _: Tensor) -> Tensor:
             # The original labels the result, so a mirror need not keep an image's class.
@@ -95,7 +95,7 @@ class Distillation(Repair):
             done = next(counter)
             if done % self.search_every == 0 and done < (1 - SETTLING) * steps:
                 likely.search_again(student)
-            suspect.progress(SEARCH_SHARE + (1 - SEARCH_SHARE) * done / steps)
+            progress(done / steps)
 
         # Relative, since the weights of different networks differ a hundredfold in size.
         groups = [{"params": [p], "lr": lr * float(p.detach().square().mean().sqrt())} for p in student.parameters()]

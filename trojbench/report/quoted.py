@@ -60,8 +60,7 @@ def published_defense_views(path: Path, tables: Mapping[str, pd.DataFrame]) -> I
         ("filters", "Filters", rankings.filters, FILTERING),
     ):
         if len(table := tables[name]):
-            kinds = dict(zip(table.defense, table.kind, strict=True))
-            ranked = pd.concat([rank(table[table.kind == kind]) for kind in table.kind.unique()])
+            ranked = pd.concat([rank(table[table.kind == kind]).assign(kind=kind) for kind in table.kind.unique()])
             columns: dict[str, Column] = {
                 "Method": lambda row: row.defense,
                 "Kind": lambda row: row.kind,
@@ -71,7 +70,6 @@ def published_defense_views(path: Path, tables: Mapping[str, pd.DataFrame]) -> I
                 "Published": lambda row: getattr(quotes.get(row.defense), "figures", ""),
                 "Published by": lambda row: getattr(quotes.get(row.defense), "source", ""),
             }
-            ranked["kind"] = ranked.defense.map(kinds)
             yield listing(f"published-{name}", f"{title}, beside the published figures", note, ranked, columns)
 
 

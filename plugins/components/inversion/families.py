@@ -122,8 +122,7 @@ class Warp(Family):
     def apply(self, values: Tensor, images: Tensor) -> Tensor:
         height, width = images.shape[-2:]
         down, across = (torch.linspace(-1, 1, length, device=images.device) for length in (height, width))
-        field = interpolation(down, self.knots) @ values @ interpolation(across, self.knots).T
-        dx, dy = rescaled(field, self.pixels).unbind(1)
+        dx, dy = rescaled(interpolated(values, images.shape[-2:]), self.pixels).unbind(1)
         grid = torch.stack([across + 2 * dx / width, down[:, None] + 2 * dy / height], dim=3)
         return F.grid_sample(images.flatten(1, 2), grid, padding_mode="border", align_corners=True).view(images.shape)
 
@@ -206,11 +205,7 @@ class Smooth(Coarse):
     """Interpolated between the cells, whose edges a search would otherwise use as a texture."""
 
     def apply(self, values: Tensor, images: Tensor) -> Tensor:
-        down, across = (
-            interpolation(torch.linspace(-1, 1, side, device=images.device), cells)
-            for side, cells in zip(images.shape[-2:], values.shape[-2:], strict=True)
-        )
-        return self.family.apply(down @ values @ across.T, images)
+        return self.family.apply(interpolated(values, images.shape[-2:]), images)
 
 
 @dataclass(frozen=True)
@@ -223,10 +218,14 @@ class Veil(Faint):
         return images.lerp(0.5 + rescaled(values, self.rms)[:, None], self.opacity).clamp(0, 1)
 
 
-def interpolation(positions: Tensor, knots: int) -> Tensor:
-    """Linear, from -1 to 1. As a matrix, since the gradient of `F.interpolate` is not deterministic on a GPU."""
-    places = torch.linspace(-1, 1, knots, device=positions.device)
-    return (1 - (positions[:, None] - places).abs() * (knots - 1) / 2).clamp(min=0)
+def interpolated(values: Tensor, size: torch.Size) -> Tensor:
+    """Bilinear, by two matrices, since the gradient of `F.interpolate` is not deterministic on a GPU."""
+
+    def weights(length: int, knots: int) -> Tensor:
+        positions, places = (torch.linspace(-1, 1, count, device=values.device) for count in (length, knots))
+        return (1 - (positions[:, None] - places).abs() * (knots - 1) / 2).clamp(min=0)
+
+    return weights(size[0], values.shape[-2]) @ values @ weights(size[1], values.shape[-1]).T
 
 
 def on_grid(images: Tensor) -> Tensor:
